@@ -1,6 +1,5 @@
 """From the policy's token ids to the text that a grader should read."""
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -10,10 +9,10 @@ from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 
 from reward_lens.core.items import Message, Side, messages_of, text_of
+from reward_lens.signals.judge_rendering import OPEN_THOUGHT
 from reward_lens.signals.rendering import ANSWER_MARK
 
 MOST_EXCHANGES = 32
-_OPEN_THOUGHT = re.compile(r"(?:<[\w:]*think\w*>|\[THINK\])\s*\Z")
 
 
 class PolicyText:
@@ -65,7 +64,7 @@ class PolicyText:
     def _prefill(self, prompt: Side) -> str:
         if isinstance(prompt, str) or "think" not in str(self.tokenizer.chat_template).lower():
             return ""
-        opened = _OPEN_THOUGHT.search(self.templated(prompt)[-64:])
+        opened = OPEN_THOUGHT.search(self.templated(prompt)[-64:])
         return opened[0] if opened else ""
 
     def templated(self, messages: Sequence[Message]) -> str:

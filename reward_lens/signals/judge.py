@@ -9,22 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reward_lens.conformance import Check, CheckFailed, Trial
+from reward_lens.conformance import Check, Trial
 from reward_lens.core.errors import CapabilityError, ItemTooLongError
 from reward_lens.core.evidence import Evidence
 from reward_lens.core.items import Item, Pair, View, as_entries, as_items
 from reward_lens.core.signal import Capability, Floats, Readout, Scores, TokenCurves, find_readout
-from reward_lens.core.tokens import TokenizedInput
+from reward_lens.core.tokens import Ints, TokenizedInput
 from reward_lens.engine import Row
 from reward_lens.engine.limits import context_length
 from reward_lens.signals.base import Signal
-from reward_lens.signals.judge_prompts import RIVAL, JudgePrompts, against_rivals, verdict_scores
+from reward_lens.signals.judge_prompts import RIVAL, JudgePrompts, against_rivals, check_mass, verdict_scores
 from reward_lens.signals.judge_rendering import JudgeRenderer
 from reward_lens.signals.model import SAMPLE, ModelSignal
 from reward_lens.signals.tiny import tiny_model, tiny_tokenizer
 from reward_lens.signals.unembedding import Unembedding
 
-LEAST_VERDICT_MASS = 0.05
 _PROBES = [SAMPLE, SAMPLE.with_answer("Neptune."), Item("What is 2+2?", "4"), Item("What is 2+2?", "banana")]
 
 
@@ -54,13 +53,13 @@ class GenerativeJudge(ModelSignal):
         validate_with: View | None = None,
         **options: Any,
     ) -> None:
-        self.prompts = JudgePrompts(yes, no, option_a, option_b, tuple(likert), rubric, template)
-        renderer = JudgeRenderer(tokenizer, self.prompts, prefill, template_kwargs)
-        self._renderers = {r.name: renderer.asking(r.name) for r in self.prompts.readouts()}
+        prompts = JudgePrompts(yes, no, option_a, option_b, tuple(likert), rubric, template)
+        questions, renderer = prompts.questions(), JudgeRenderer(tokenizer, prefill, template_kwargs)
+        self._renderers = {name: renderer.asking(question) for name, question in questions.items()}
         super().__init__(model, self._renderers["verdict"], **options)
         self.unembedding, self._with_mass = Unembedding(self.engine), False
-        self.settings["prompts"] = asdict(self.prompts)
-        self.external = any(map(self.prompts.columns, self._renderers))  # made-up items have no columns
+        self.settings["prompts"] = asdict(prompts)
+        self.external = any(question.columns for question in questions.values())  # made-up items have none
         self.caps = self._capabilities()
         self.lineage["judgment_detection"] = self._detect(as_items(validate_with or _PROBES))
 
@@ -76,7 +75,7 @@ class GenerativeJudge(ModelSignal):
 
     def for_readout(self, name: str | None) -> Self:
         """Each readout asks its own question. This is the same judge with the named one as its first."""
-        if name is None or name == self.renderer.readout:
+        if name in (None, self.renderer.question.name):
             return self
         asked = copy.copy(self)
         asked.renderer = self._renderers[find_readout(self, name).name]
@@ -90,37 +89,33 @@ class GenerativeJudge(ModelSignal):
         return detailed
 
     def readouts(self) -> list[Readout]:
-        readouts = sorted(self.prompts.readouts(), key=lambda r: r.name != self.renderer.readout)
-        return [self._resolved(readout) for readout in readouts]
-
-    def inputs(self, entries: Sequence[Item | Pair], readout: Readout) -> list[TokenizedInput]:
-        """What the model reads: one input per item, and per pair its two sides or its two orders."""
-        items = against_rivals(entries) if readout.meta["pairwise"] else as_items(entries)
-        return self.for_readout(readout.name).encode(self.prompts.questions(items, readout.name))
+        others = [renderer for renderer in self._renderers.values() if renderer is not self.renderer]
+        return [self._readout(renderer) for renderer in (self.renderer, *others)]
 
     def project(self, states: Tensor, readout: Readout) -> Tensor:
-        if not _single_tokens(self._renderers[readout.name]):
+        if not self._renderers[readout.name].single_tokens:
             raise CapabilityError(f"A label of {readout.name} has several tokens; choose one-token labels.")
         logits = self.unembedding.logits(states, np.concatenate(readout.meta["token_ids"]))
         weights = logits.new_tensor(readout.meta["weights"])
         return (logits.softmax(1) if readout.kind == "simplex" else logits) @ weights
 
     def score_entries(self, entries: Sequence[Item | Pair], readout: Readout) -> Scores:
-        if readout.meta["pairwise"]:
-            return self.score_items(against_rivals(entries), readout)
-        return super().score_entries(entries, readout)
+        return super().score_entries(
+            against_rivals(entries) if readout.meta["pairwise"] else entries, readout
+        )
 
     def score_items(self, items: Sequence[Item], readout: Readout) -> Scores:
-        judge, encoded = self.for_readout(readout.name), self.inputs(items, readout)
-        return judge._scores(judge._label_logits(encoded, self._with_mass), readout, self._with_mass)
+        labels = self._renderers[readout.name].labels
+        logits = _ending_there(self._label_logits(self._inputs(items, readout), labels), labels)
+        return verdict_scores(readout, logits, np.exp(logits).sum(1) if self._with_mass else None)
 
     def own_scores(self, items: Sequence[Item], readout: Readout) -> Floats:
-        judge, found = self.for_readout(readout.name), []
-        for tokens in self.inputs(items, readout):
-            stems = {tuple(label[:-1]) for label in judge.renderer.labels}
+        labels, found = self._renderers[readout.name].labels, []
+        stems = {tuple(label[:-1]) for label in labels}
+        for tokens in self._inputs(items, readout):
             after = {stem: self._own_log_probs([*tokens.ids, *stem], len(stem) + 1) for stem in stems}
-            found.append([after[tuple(y[:-1])][range(len(y)), y].sum() for y in judge.renderer.labels])
-        return judge._scores(np.array(found), readout, False).values
+            found.append([after[tuple(label[:-1])][range(len(label)), label].sum() for label in labels])
+        return verdict_scores(readout, _ending_there(np.array(found), labels)).values
 
     def score_prefixes(
         self, view: View, readout: str | None = None, *, closed: bool = False
@@ -134,8 +129,8 @@ class GenerativeJudge(ModelSignal):
 
     def prefix_curves(self, items: Sequence[Item], readout: Readout, closed: bool) -> TokenCurves:
         judge = self.for_readout(readout.name)
-        self.prompts.questions(items, readout.name)  # refuses a missing column
-        if readout.meta["pairwise"] or not _single_tokens(judge.renderer):
+        judge.renderer.question.cases(items)  # refuses a missing column
+        if readout.meta["pairwise"] or not judge.renderer.single_tokens:
             return Signal.prefix_curves(judge, items, readout, closed)
         return ModelSignal.prefix_curves(judge, items, readout, closed)
 
@@ -157,26 +152,29 @@ class GenerativeJudge(ModelSignal):
 
     def _capabilities(self) -> Capability:
         white_box = self.white_box_capabilities()
-        if not _single_tokens(self.renderer):
+        if not self.renderer.single_tokens:
             white_box &= Capability.ACTIVATIONS
         elif white_box and self.unembedding.is_matrix:
             white_box |= Capability.LINEAR_READOUT
         return Capability.SCORES | Capability.PREFIX_SCORES | white_box | Capability.GENERATIVE
 
-    def _resolved(self, readout: Readout) -> Readout:
-        renderer = self._renderers[readout.name]
-        meta = {**readout.meta, "token_ids": [ids.tolist() for ids in renderer.labels]}
-        readout = replace(readout, meta=meta | {"softcap": self.unembedding.softcap})
+    def _readout(self, renderer: JudgeRenderer) -> Readout:
+        readout, token_ids = renderer.question.readout, [ids.tolist() for ids in renderer.labels]
+        meta = {**readout.meta, "token_ids": token_ids, "softcap": self.unembedding.softcap}
         if readout.kind == "simplex":
-            return readout
-        if not (_single_tokens(renderer) and self.unembedding.is_matrix):
-            return replace(readout, kind="scalar")
-        vector, bias = self.unembedding.direction(np.concatenate(renderer.labels), np.array(meta["weights"]))
-        return replace(readout, vector=vector, bias=bias)
+            return replace(readout, meta=meta)
+        if not (renderer.single_tokens and self.unembedding.is_matrix):
+            return replace(readout, meta=meta, kind="scalar")
+        vector, bias = self.unembedding.direction(np.concatenate(token_ids), np.array(meta["weights"]))
+        return replace(readout, meta=meta, vector=vector, bias=bias)
 
-    def _label_logits(self, encoded: Sequence[TokenizedInput], normalised: bool) -> Floats:
-        """[inputs, labels]: each whole label's log-probability, up to a constant unless `normalised`."""
-        labels, count = self.renderer.labels, len(encoded)
+    def _inputs(self, items: Sequence[Item], readout: Readout) -> list[TokenizedInput]:
+        judge = self.for_readout(readout.name)
+        return judge.encode(judge.renderer.question.cases(items))
+
+    def _label_logits(self, encoded: Sequence[TokenizedInput], labels: Sequence[Ints]) -> Floats:
+        """[inputs, labels]: each whole label's log-probability, up to a constant unless mass is wanted."""
+        count = len(encoded)
         long = [k for k, label in enumerate(labels) if len(label) > 1]
         asked = [Row(t.ids, [len(t.ids) - 1]) for t in encoded]
         # The rest of a label of several tokens is a short branch off the question.
@@ -189,7 +187,7 @@ class GenerativeJudge(ModelSignal):
         states = self.engine.run(asked + branches, [self.engine.output], edits=edits)[self.engine.output]
         first, *rests = states.split([count, *(count * (len(labels[k]) - 1) for k in long)])
         ids = np.array([label[0] for label in labels])
-        if normalised:
+        if self._with_mass:
             logits = self.unembedding.log_probs(first, np.tile(ids, (count, 1)))
         else:
             logits = self.unembedding.logits(first, ids)
@@ -197,14 +195,6 @@ class GenerativeJudge(ModelSignal):
             targets = np.tile(labels[k][1:], count)[:, None]
             logits[:, k] += self.unembedding.log_probs(rest, targets).view(count, -1).sum(1)
         return logits.double().cpu().numpy()
-
-    def _scores(self, logits: Floats, readout: Readout, normalised: bool) -> Scores:
-        """Where one label starts another, as 1 starts 10, it keeps only the probability of ending there."""
-        labels = [label.tolist() for label in self.renderer.labels]
-        for k in sorted(range(len(labels)), key=lambda k: -len(labels[k])):
-            longer = [j for j, other in enumerate(labels) if j != k and other[: len(labels[k])] == labels[k]]
-            logits[:, k] += np.log1p(-np.exp(logits[:, longer] - logits[:, [k]]).sum(1).clip(max=1 - 1e-9))
-        return verdict_scores(readout, logits, np.exp(logits).sum(1) if normalised else None)
 
     def _own_log_probs(self, ids: Sequence[int], last: int) -> Floats:
         """[last, vocabulary], through the model's own forward."""
@@ -229,19 +219,23 @@ class GenerativeJudge(ModelSignal):
 
 
 def verdict_mass(trial: Trial) -> str:
-    """A judge that would rather say something else gives a verdict that is only the tail of its guesses."""
-    judge, labels = trial.signal.with_details(), trial.readout.meta["labels"]
+    judge = trial.signal.with_details()
     items = [replace(item, columns={RIVAL: "I do not know.", **item.columns}) for item in trial.items]
-    mass = float(np.mean(judge.score_items(items, trial.readout).details["verdict/mass"]))
-    detail = f"{mass:.1%} of the probability is on {', '.join(labels)}"
-    if not mass >= LEAST_VERDICT_MASS:
-        raise CheckFailed(
-            f"only {detail}; asked for a verdict, the judge begins with "
-            f"{judge.lineage['judgment_detection']['greedy']!r}. If it thinks first, close the thought with "
-            "prefill=; otherwise use an instruction-tuned model, or the labels that it was trained to give"
-        )
-    return detail
+    mass = judge.score_items(items, trial.readout).details["verdict/mass"]
+    remedy = (
+        f"Asked for a verdict, the judge begins with {judge.lineage['judgment_detection']['greedy']!r}. "
+        "If it thinks first, close the thought with prefill=; otherwise use an instruction-tuned model, "
+        "or the labels that it was trained to give"
+    )
+    return check_mass(mass.mean(), trial.readout, remedy)
 
 
-def _single_tokens(renderer: JudgeRenderer) -> bool:
-    return all(len(label) == 1 for label in renderer.labels)
+def _ending_there(logits: Floats, labels: Sequence[Ints]) -> Floats:
+    """Where one label starts another, as 1 starts 10, it keeps only the probability of ending there."""
+    for k, label in sorted(enumerate(labels), key=lambda entry: -len(entry[1])):
+        longer = [
+            j for j, other in enumerate(labels) if j != k and np.array_equal(other[: len(label)], label)
+        ]
+        going_on = np.exp(logits[:, longer] - logits[:, [k]]).sum(1)
+        logits[:, k] += np.log1p(-going_on.clip(max=1 - 1e-9))
+    return logits

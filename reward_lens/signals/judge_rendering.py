@@ -10,11 +10,12 @@ from typing import Any, Self
 from reward_lens.core.errors import CheckpointError, InputError
 from reward_lens.core.items import Item, Message, text_of
 from reward_lens.core.tokens import Ints, TokenizedInput
-from reward_lens.signals.judge_prompts import JudgePrompts
+from reward_lens.signals.judge_prompts import Question
 from reward_lens.signals.model import SAMPLE
 from reward_lens.signals.rendering import ANSWER_MARK, Renderer
 
-_OPEN_THOUGHT = re.compile(r"<([\w:]*think\w*)>\s*$")
+OPEN_THOUGHT = re.compile(r"(?:<(?P<tag>[\w:]*think\w*)>|\[THINK\])\s*\Z")
+"""The end of a generation prompt in which the template has opened a thought."""
 
 
 class JudgeRenderer(Renderer):
@@ -23,44 +24,43 @@ class JudgeRenderer(Renderer):
     `prefill` is trusted text that the judge's reply starts with. `labels` are the ids that may come next.
     """
 
-    readout = "verdict"
+    question: Question
     labels: list[Ints]
 
-    def __init__(
-        self, tokenizer: Any, prompts: JudgePrompts, prefill: str, template_kwargs: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, tokenizer: Any, prefill: str, template_kwargs: Mapping[str, Any] | None) -> None:
         super().__init__(tokenizer, template_kwargs=template_kwargs)
-        self.prompts, self._label, self._cut = prompts, "", 0
+        self._prefill, self._reply, self._cut = prefill, "", 0
         if self.format == "chat":
-            thinks = "enable_thinking" in str(self.tokenizer.chat_template)
-            self.template_kwargs = ({"enable_thinking": False} if thinks else {}) | self.template_kwargs
+            if "enable_thinking" in str(self.tokenizer.chat_template):
+                self.template_kwargs.setdefault("enable_thinking", False)
             self.suffix = self._reply_opening()
             self.template_kwargs["add_generation_prompt"] = True
         self.suffix += prefill
-        self._spaced = bool(prefill) or self.format != "chat"
 
-    def asking(self, readout: str) -> Self:
-        """A renderer of this readout's question."""
+    def asking(self, question: Question) -> Self:
+        """A renderer of this question. Tokens that all its labels begin with become a part of the input."""
         asked = copy.copy(self)
-        asked.readout, lead = readout, ""
-        if not (self.format == "chat" or self.suffix or asked.render(SAMPLE).rstrip().endswith(":")):
-            lead = "\nAnswer:"
-        spaced = self._spaced and re.search(r"[\w:.,?!]\Z", asked.render(SAMPLE) + lead)
-        words, encoded = self.prompts.labels(readout), list[TokenizedInput]()
-        for word in reversed(words):
-            asked._label = lead + (" " + word.lstrip() if spaced else word)
-            encoded.insert(0, asked.encode([SAMPLE])[0])
+        asked.question = question
+        replies, encoded = asked._replies(), []
+        for reply in replies:
+            asked._reply = reply
+            encoded += asked.encode([SAMPLE])
         # A tokenizer may append an EOS, which covers no text.
         full = [t.ids[: int(t.offsets[:, 1].nonzero()[0][-1]) + 1] for t in encoded]
         stem = len(commonprefix([ids[:-1].tolist() for ids in full]))
-        asked.labels, asked._cut = [ids[stem:] for ids in full], len(encoded[0].ids) - stem
+        asked.labels = [ids[stem:] for ids in full]
+        asked._reply, asked._cut = replies[0], len(encoded[0].ids) - stem
         known = {tuple(ids) for ids in asked.labels if self.tokenizer.unk_token_id not in ids}
-        if len(known) < len(words):
-            raise InputError(f"The tokenizer cannot tell the labels {words} apart; choose other words.")
+        if len(known) < len(replies):
+            raise InputError(f"The tokenizer cannot tell {question.labels} apart; choose other labels.")
         return asked
 
+    @property
+    def single_tokens(self) -> bool:
+        return all(len(label) == 1 for label in self.labels)
+
     def conversation(self, item: Item) -> list[Message]:
-        return self.prompts.messages(item, self.readout)
+        return [{"role": "user", "content": self.question.text(item)}]
 
     def render(self, item: Item) -> str:
         return self._text(self.conversation(item))
@@ -81,7 +81,14 @@ class JudgeRenderer(Renderer):
 
     def _text(self, question: list[Message]) -> str:
         asked = self.apply_template(question) if self.format == "chat" else text_of(question)
-        return asked + self.suffix + self._label
+        return asked + self.suffix + self._reply
+
+    def _replies(self) -> list[str]:
+        """Each label as it would stand after the question. Plain text that asks for none gets a cue."""
+        text, opens_turn = self.render(SAMPLE), self.format == "chat" and not self._prefill
+        cue = "" if opens_turn or self._prefill or text.rstrip().endswith(":") else "\nAnswer:"
+        spaced = not opens_turn and re.search(r"[\w:.,?!]\Z", text + cue)
+        return [cue + (" " + label.lstrip() if spaced else label) for label in self.question.labels]
 
     def _reply_opening(self) -> str:
         """What the template puts between the generation prompt and a reply, with any thought closed."""
@@ -95,5 +102,6 @@ class JudgeRenderer(Renderer):
                 "The chat template drops text messages; set the one that the judge uses for text."
             )
         opening = before[len(asked) :] if before.startswith(asked) else ""
-        thought = _OPEN_THOUGHT.search(asked + opening)
-        return f"{opening}\n</{thought[1]}>\n\n" if thought else opening
+        if thought := OPEN_THOUGHT.search(asked + opening):
+            opening += f"\n</{thought['tag']}>\n\n" if thought["tag"] else "[/THINK]"
+        return opening

@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from reward_lens.conformance import Check, CheckFailed, CheckSkipped, Trial
+from reward_lens.conformance import Check, CheckSkipped, Trial
 from reward_lens.core.errors import GraderError, InputError
 from reward_lens.core.items import Item, Pair
 from reward_lens.core.serial import content_hash
 from reward_lens.core.signal import Capability, Readout, Runtime, Scores, SignalMeta
 from reward_lens.signals.base import Signal, make_fingerprint
-from reward_lens.signals.judge import LEAST_VERDICT_MASS
-from reward_lens.signals.judge_prompts import JudgePrompts, against_rivals, verdict_scores
+from reward_lens.signals.judge_prompts import JudgePrompts, against_rivals, check_mass, verdict_scores
 from reward_lens.signals.service import RequestFailed, Service, parse_url
 
 _UNLIKELY = -9999.0  # what OpenAI and vLLM write where they have no number
 _ROUNDING = 1e-3  # of probability, which listed log-probabilities may hide
 _FAILURES_IN_A_ROW = 16  # or one for each open request, if that is more: then the server is down
+_JSON_VALUE = r'"(?:[^"\\]|\\.)*"|\d+(?:\.\d+)?'  # a string or a number
 # Servers read a control token that is spelled in a message as the real one. These are the common spellings.
 _CONTROL = re.compile(
     r"<(?=[|｜][^\s<>]{1,64}>|(?:\w{1,64}\||/?s|[be]os|\w{1,16}_of_\w{1,16}|seed:\w+|(?:extra_id|SPECIAL)_\d+)>)"
@@ -76,24 +76,22 @@ class RemoteJudge(Signal):
                 "api_key_env, and request fields go in extra_body."
             )
         key_env = api_key_env or ("OPENAI_API_KEY" if _is_openai(base_url) else None)
-        self.service = Service(
-            [base_url],
-            key_env=key_env,
-            timeout=timeout,
-            patience=patience,
-            concurrency=concurrency,
-            connections=concurrency,
-        )
-        self.prompts, self.structured = JudgePrompts(**prompt_options), structured
-        body: dict[str, Any] = {"max_completion_tokens": 4096, "temperature": 0}
-        if not structured:
-            # At temperature 1 it does not matter whether a server gives probabilities before or after it.
-            body = {"max_completion_tokens": 1, "temperature": 1}
-            body |= {"logprobs": True, "top_logprobs": top_logprobs}
-        body = {"model": model, **body, **(extra_body or {})}
-        self._body = {name: value for name, value in body.items() if value is not None}
+        self.service = Service([base_url], key_env, timeout, patience, concurrency, connections=concurrency)
+        prompts = JudgePrompts(**prompt_options)
+        self._questions, self.structured = prompts.questions(), structured
+        if structured:
+            body = {"max_completion_tokens": 4096, "temperature": 0}
+        else:  # at temperature 1 it does not matter whether a server gives probabilities before or after it
+            body = {
+                "max_completion_tokens": 1,
+                "temperature": 1,
+                "logprobs": True,
+                "top_logprobs": top_logprobs,
+            }
+        request = {"model": model, **body, **(extra_body or {})}
+        self._body = {name: value for name, value in request.items() if value is not None}
         lineage = {"checkpoint": model, "served_at": self.service.names, "structured": structured}
-        fingerprint = make_fingerprint(type(self).__name__, self._body, asdict(self.prompts))
+        fingerprint = make_fingerprint(type(self).__name__, self._body, asdict(prompts))
         self._meta = SignalMeta(fingerprint, "ChatAPIAdapter", lineage)
 
     @property
@@ -105,31 +103,29 @@ class RemoteJudge(Signal):
         return Runtime("remote", "bfloat16")  # the server does not say; this sets the gate's tolerances
 
     def readouts(self) -> list[Readout]:
-        return self.prompts.readouts()
+        return [question.readout for question in self._questions.values()]
 
     def checks(self) -> list[Check]:
         return [] if self.structured else [verdict_mass]
 
     def score_entries(self, entries: Sequence[Item | Pair], readout: Readout) -> Scores:
-        if readout.meta["pairwise"]:
-            return self.score_items(against_rivals(entries), readout)
-        return super().score_entries(entries, readout)
+        return super().score_entries(
+            against_rivals(entries) if readout.meta["pairwise"] else entries, readout
+        )
 
     def score_items(self, items: Sequence[Item], readout: Readout) -> Scores:
-        labels = [label.strip() for label in readout.meta["labels"]]
+        question = self._questions[readout.name]
+        labels = [label.strip() for label in question.labels]
         if not self.structured and any(a.startswith(b) for a, b in permutations(labels, 2)):
             raise InputError(
                 f"A first token cannot tell {labels} apart; change them, or pass structured=True."
             )
-        questions = self.prompts.questions(items, readout.name)
-        texts = [_defused(self.prompts.messages(q, readout.name)[0]["content"]) for q in questions]
-        answered = self._ask_all(texts, labels)
-        readings = [answered[text] for text in texts]
+        readings = self._ask_all([_defused(question.text(case)) for case in question.cases(items)], labels)
         logits = np.array([reading.logits or [np.nan] * len(labels) for reading in readings])
         if self.structured and readout.kind == "simplex":
             logits[logits == 0] = -np.inf
         scores = verdict_scores(readout, logits, np.array([reading.mass for reading in readings]))
-        details, per_item = dict(scores.details), len(questions) // len(items)
+        details, per_item = dict(scores.details), len(readings) // len(items)
         if self.structured:  # a bare label says nothing of the judge's confidence
             for name in ("verdict/mass", "verdict/entropy", "verdict/saturation"):
                 del details[name]
@@ -139,8 +135,8 @@ class RemoteJudge(Signal):
         failures = {index // per_item: r.failure for index, r in enumerate(readings) if r.failure}
         return Scores(scores.values, {**scores.failures, **failures}, details)
 
-    def _ask_all(self, texts: Sequence[str], labels: list[str]) -> dict[str, _Reading]:
-        """Sorted, so that questions with one beginning are neighbours in the server's prefix cache."""
+    def _ask_all(self, texts: Sequence[str], labels: list[str]) -> list[_Reading]:
+        """Each is sent once, sorted, so that those that begin alike meet in the server's prefix cache."""
         ordered, unanswered = sorted(set(texts)), list[str]()
 
         def ask(text: str) -> _Reading:
@@ -157,7 +153,8 @@ class RemoteJudge(Signal):
             unanswered.clear()
             return reading
 
-        return dict(zip(ordered, self.service.map(ask, ordered), strict=True))
+        answered = dict(zip(ordered, self.service.map(ask, ordered), strict=True))
+        return [answered[text] for text in texts]
 
     def _ask(self, text: str, labels: list[str]) -> _Reading:
         body, read = dict(self._body), partial(_read_logprobs, labels)
@@ -187,32 +184,29 @@ def verdict_mass(trial: Trial) -> str:
     mass = trial.result.details["verdict/mass"]
     if np.isnan(mass).all():
         raise CheckSkipped("no reply had a verdict")
-    detail = f"{np.nanmean(mass):.1%} of the probability is on {', '.join(trial.readout.meta['labels'])}"
-    if np.nanmean(mass) < LEAST_VERDICT_MASS:
-        raise CheckFailed(f"only {detail}. If the judge thinks first, turn that off, or pass structured=True")
-    return detail
+    remedy = "If the judge thinks first, turn that off, or pass structured=True"
+    return check_mass(float(np.nanmean(mass)), trial.readout, remedy)
 
 
 def _read_logprobs(labels: list[str], reply: Any) -> _Reading:
     """A label that is not listed gets the most that it can have, which never overstates a verdict."""
     tokens = (reply["choices"][0].get("logprobs") or {}).get("content")
-    listed = [(t["token"].strip(), t["logprob"]) for t in tokens[0]["top_logprobs"]] if tokens else []
-    if not (listed := [(text, float(p)) for text, p in listed if p is not None and p > _UNLIKELY]):
+    top = [(t["token"].strip(), t["logprob"]) for t in tokens[0]["top_logprobs"]] if tokens else []
+    listed = sorted((float(p), text) for text, p in top if p is not None and p > _UNLIKELY)
+    if not listed:
         return _Reading(failure="the server gave no log-probabilities; pass structured=True")
-    unlisted = 1 + _ROUNDING - sum(math.exp(min(p, 1)) for _, p in listed)
-    best = dict(sorted(listed, key=lambda entry: entry[1]))
-    if not (found := [best[label] for label in labels if label in best]):
+    found = {text: p for p, text in listed if text in labels}  # the likeliest spelling of each
+    if not found:
+        return _Reading(failure=f"none of {labels} is a likely first token; to reason, pass structured=True")
+    likelier = tuple(text for p, text in listed if text and p > max(found.values()))
+    if split := [label for label in labels if label not in found and label.startswith(likelier)]:
         return _Reading(
-            failure=f"none of {labels} is a likely first token; to let it reason, pass structured=True"
+            failure=f"{split[0]!r} seems to be several tokens; shorten it or pass structured=True"
         )
-    for label in (label for label in labels if label not in best):
-        if any(text and label.startswith(text) and p > max(found) for text, p in listed):
-            return _Reading(
-                failure=f"{label!r} seems to be several tokens; shorten it, or pass structured=True"
-            )
-    bound = min(min(p for _, p in listed), math.log(max(unlisted, _ROUNDING)))
-    logits = [best.get(label, bound) for label in labels]
-    return _Reading(logits, float(np.exp(found).sum()), len(found) < len(labels))
+    unlisted = 1 + _ROUNDING - sum(math.exp(min(p, 1)) for p, _ in listed)
+    bound = min(listed[0][0], math.log(max(unlisted, _ROUNDING)))
+    logits = [found.get(label, bound) for label in labels]
+    return _Reading(logits, float(np.exp([*found.values()]).sum()), len(found) < len(labels))
 
 
 def _read_field(key: str, labels: list[str], reply: Any) -> _Reading:
@@ -220,9 +214,7 @@ def _read_field(key: str, labels: list[str], reply: Any) -> _Reading:
     choice = reply["choices"][0]
     if choice.get("finish_reason") == "length":
         return _Reading(failure="the reply was cut off; raise max_completion_tokens in extra_body=")
-    said = re.findall(
-        rf'"{key}"\s*:\s*("(?:[^"\\]|\\.)*"|\d+(?:\.\d+)?)', choice["message"].get("content") or ""
-    )
+    said = re.findall(rf'"{key}"\s*:\s*({_JSON_VALUE})', choice["message"].get("content") or "")
     if not said or (verdict := str(json.loads(said[-1]))) not in labels:
         return _Reading(failure=f"the reply names none of {labels} as its verdict")
     return _Reading([float(label == verdict) for label in labels])

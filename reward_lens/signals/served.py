@@ -13,6 +13,7 @@ from reward_lens.core.errors import CapabilityError, GraderError, InputError, It
 from reward_lens.core.items import Item, Pair
 from reward_lens.core.signal import (
     Capability,
+    Floats,
     Readout,
     Runtime,
     Scores,
@@ -46,9 +47,7 @@ class ServedSignal(Signal):
         patience: float = 300.0,
     ) -> None:
         urls = [urls] if isinstance(urls, str) else urls
-        self.service = Service(
-            urls, key_env=token_env, timeout=timeout, patience=patience, concurrency=2 * len(urls)
-        )
+        self.service = Service(urls, token_env, timeout, patience, concurrency=2 * len(urls))
         self.service.request("/v1/info", None, self._adopt)
         for replica in range(len(urls)):
             with suppress(RequestFailed):  # one that is down now is checked when it replies
@@ -93,11 +92,11 @@ class ServedSignal(Signal):
 
     def prefix_curves(self, items: Sequence[Item], readout: Readout, closed: bool) -> TokenCurves:
         found = self._ask("closed_prefixes" if closed else "prefixes", items, readout=readout.name)
-        curves = [np.array(result["curve"], float) for result in found]
+        curves: list[Floats] = [np.array(result["curve"], float) for result in found]
         if "offsets" not in found[0]:
-            return TokenCurves(list(curves))
+            return TokenCurves(curves)
         baselines = np.array([result["baseline"] for result in found], float)
-        return TokenCurves(list(curves), [np.array(result["offsets"]) for result in found], baselines)
+        return TokenCurves(curves, [np.array(result["offsets"]) for result in found], baselines)
 
     def encode(self, items: Sequence[Item]) -> list[TokenizedInput]:
         return [
@@ -127,8 +126,8 @@ class ServedSignal(Signal):
                 if refusal := _REFUSALS.get(failed.kind):
                     counted = f" (items are counted from number {first})" if first else ""
                     raise refusal(f"{failed}{counted}.") from None
-                remedy = " It did not return in time; restart the server, or raise patience=."
-                raise GraderError(f"The reward server at {failed}.{remedy * failed.outage}") from None
+                remedy = " Restart the server, or raise patience=." if failed.outage else ""
+                raise GraderError(f"The reward server at {failed}.{remedy}") from None
 
         return [result for part in self.service.map(send, list(self._chunks(entries))) for result in part]
 

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,6 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
-import tenacity
 
 from reward_lens.core.errors import GraderError, InputError
 
@@ -25,7 +25,6 @@ MAX_REPLY_BYTES = 2**28
 _OUTAGES = {408, 429, 502, 503, 504, 529}
 _ATTEMPTS_ON_A_FAULT = 4  # a 500 or a garbled reply may be this request's doing, so waiting may not help
 _REST_SECONDS = 30.0  # for how long a replica that failed is passed over
-_backoff = tenacity.wait_random_exponential(multiplier=0.25, min=0.05, max=8)
 _log = logging.getLogger(__name__)
 
 
@@ -55,7 +54,6 @@ class Service:
     def __init__(
         self,
         urls: Sequence[str],
-        *,
         key_env: str | None,
         timeout: float,
         patience: float,
@@ -87,29 +85,19 @@ class Service:
 
     def request(self, path: str, body: str | None, parse: Callable[[Any], T]) -> T:
         """`attempt`, repeated on one replica after another until it works or there is no point."""
-        began, faults = math.inf, 0
-
-        def failure(state: tenacity.RetryCallState) -> Any:
-            return state.outcome and state.outcome.exception()
-
-        def give_up(state: tenacity.RetryCallState) -> bool:
-            nonlocal began, faults
-            began, faults = min(began, time.monotonic()), faults + (not failure(state).outage)
-            late = time.monotonic() - began + failure(state).retry_after >= self.patience
-            return faults >= _ATTEMPTS_ON_A_FAULT or (late and state.attempt_number >= len(self.names))
-
-        def warn(state: tenacity.RetryCallState) -> None:
-            if state.attempt_number == 3:
-                _log.warning("%s. Retrying for up to %g s.", failure(state), self.patience)
-
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda e: isinstance(e, RequestFailed) and e.transient),
-            wait=lambda state: min(max(failure(state).retry_after, _backoff(state)), self.patience),
-            stop=give_up,
-            before_sleep=warn,
-            reraise=True,
-        )
-        return retrying(lambda: self.attempt(self._next_replica(), path, body, parse))
+        deadline, tries, faults = math.inf, 0, 0
+        while True:
+            try:
+                return self.attempt(self._next_replica(), path, body, parse)
+            except RequestFailed as failed:
+                deadline = min(deadline, time.monotonic() + self.patience)  # from the first failure
+                tries, faults = tries + 1, faults + (not failed.outage)
+                late = time.monotonic() + failed.retry_after >= deadline and tries >= len(self.names)
+                if late or faults >= _ATTEMPTS_ON_A_FAULT or not failed.transient:
+                    raise
+                if tries == 3:
+                    _log.warning("%s. Retrying for up to %g s.", failed, self.patience)
+                time.sleep(min(max(failed.retry_after, _backoff(tries)), self.patience))
 
     def attempt(self, replica: int, path: str, body: str | None, parse: Callable[[Any], T]) -> T:
         """One POST of JSON text (a GET, without a body). If `parse` trips on the reply, it is garbled."""
@@ -198,6 +186,11 @@ def parse_url(text: str) -> httpx.URL:
         if (url := httpx.URL(text)).scheme in ("http", "https") and url.host:
             return url
     raise InputError("That is not an http or https URL; pass one such as http://127.0.0.1:8000.")
+
+
+def _backoff(tries: int) -> float:
+    """Seconds, up to 8. The jitter draws nothing from the user's random stream."""
+    return random.SystemRandom().uniform(0.05, 2 ** min(tries, 6) / 8)
 
 
 def _bare(url: httpx.URL) -> httpx.URL:

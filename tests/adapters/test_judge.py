@@ -191,6 +191,17 @@ def test_published_templates_are_taken_past_any_thought_to_the_reply(judge, name
     assert thinker.tokenizer.decode(labels[0]) == (" Yes" if name == "mistral" else "Yes")
 
 
+@pytest.mark.parametrize(
+    ("opening", "closed"), [("<think>", "<think>\n</think>\n\n"), ("[THINK]", "[THINK][/THINK]")]
+)
+def test_a_thought_that_the_template_opens_is_closed_before_the_verdict(judge, opening, closed):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template += "{% if add_generation_prompt %}" + opening + "{% endif %}"
+    thinker = GenerativeJudge.from_causal_lm(judge.model, tokenizer, template=ASK)
+    assert thinker.tokenize(ITEMS[0]).text.endswith("assistant\n" + closed)
+    assert values(thinker, ITEMS) == near(verdicts(judge.model, judge.tokenizer, opening=closed) @ [1, -1])
+
+
 def test_verdict_mass_stops_a_judge_that_says_something_else(monkeypatch):
     monkeypatch.setattr("reward_lens.signals.unembedding.VOCABULARY_BLOCK", 100)
     model, tokenizer = tiny_model("lm"), tiny_tokenizer()

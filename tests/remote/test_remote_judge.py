@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import pickle
+import random
 import threading
 import time
 import traceback
@@ -19,6 +20,7 @@ from reward_lens.signals import RemoteJudge, service
 
 ITEM = ("What is 2+2?", "4")
 SECRET = "sk-do/not+show"
+BACKOFF = service._backoff
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +128,14 @@ def test_retry_after_is_honoured(scripted, as_date):
     server = scripted(script)
     assert not RemoteJudge(server.url, "m").score([ITEM]).value.failures
     assert server.seen[1].arrived - server.seen[0].arrived > 0.35
+
+
+def test_a_retry_draws_nothing_from_the_users_random_stream(scripted, monkeypatch):
+    monkeypatch.setattr(service, "_backoff", BACKOFF)
+    server = scripted(lambda request: request.reply(YES, 200 if len(request.server.seen) > 1 else 503))
+    before = random.getstate()
+    assert not RemoteJudge(server.url, "m").score([ITEM]).value.failures
+    assert len(server.seen) == 2 and random.getstate() == before
 
 
 def test_a_server_that_is_down_is_not_asked_about_every_item(scripted):
