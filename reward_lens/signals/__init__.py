@@ -19,14 +19,14 @@ from reward_lens.signals.trajectory import TrajectoryRM
 
 if TYPE_CHECKING:
     from reward_lens.signals.judge import GenerativeJudge
-    from reward_lens.signals.loading import load_signal
+    from reward_lens.signals.loading.load import load_signal
     from reward_lens.signals.remote_judge import RemoteJudge
     from reward_lens.signals.served import ServedSignal
 
 # These load on first use, so that scoring a reward model needs only torch and transformers.
 _LAZY = {
     "GenerativeJudge": "judge",
-    "load_signal": "loading",
+    "load_signal": "loading.load",
     "RemoteJudge": "remote_judge",
     "ServedSignal": "served",
 }

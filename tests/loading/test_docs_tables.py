@@ -4,8 +4,8 @@ from pathlib import Path
 
 from reward_lens import signals
 from reward_lens.core import Capability
+from reward_lens.signals.gated import GatedRM
 from reward_lens.signals.loading.conventions import CONVENTIONS
-from reward_lens.signals.loading.gated import GatedRM
 from tests import families
 
 PAGE = (Path(__file__).parents[2] / "docs" / "graders.md").read_text(encoding="utf-8")

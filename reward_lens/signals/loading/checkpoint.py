@@ -4,7 +4,7 @@ import json
 import pickle
 import re
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ LEFTOVER = re.compile(
     r"(^|\.)(lm_head|embed_out)\.|\.pooler\.|^cls\.(predictions|seq_rel)|\.(masked_bias|att(entio)?n\.bias)$"
 )
 """What a pretrained model leaves behind in a grader made from it, and masks that old versions stored."""
-_PEFT_WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer(?=\.(weight|bias)$)")
 _TASKS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
 
 
@@ -37,35 +36,24 @@ class Stored:
             return file.get_tensor(self.key)  # type: ignore[no-any-return]
 
 
-@dataclass
 class Checkpoint:
     """`tensors` includes those of a LoRA `adapter` over `folder`, named as the model names them."""
 
-    name: str
-    folder: Path
-    config: dict[str, Any]
-    tensors: dict[str, Stored]
-    adapter: Path | None = None
-    taken: set[str] = field(default_factory=set)
-
-    @classmethod
-    def open(cls, name: str, folder: Path, adapter: Path | None = None) -> "Checkpoint":
-        config = read_json(folder / "config.json")
+    def __init__(self, name: str, folder: Path, adapter: Path | None) -> None:
+        self.name, self.folder, self.adapter = name, folder, adapter
+        self.config = read_json(folder / "config.json")
+        self.architecture = " ".join(self.config.get("architectures") or ())
         if not (files := weight_files(folder)):
             raise CheckpointError(f"{folder} has no model.safetensors or pytorch_model.bin; save it again.")
-        if adapter is not None:
+        self.adapter_config = read_json(adapter / "adapter_config.json") if adapter else {}
+        if adapter:
             files += existing(adapter, *ADAPTER_FILES)
-            settings = read_json(adapter / "adapter_config.json")
-            saves_head = {"score", "classifier"} & set(settings.get("modules_to_save") or ())
-            if task := _TASKS.get(settings.get("task_type") or ("SEQ_CLS" if saves_head else "")):
-                config["architectures"] = [task]
+            saves_head = {"score", "classifier"} & set(self.adapter_config.get("modules_to_save") or ())
+            task = self.adapter_config.get("task_type") or ("SEQ_CLS" if saves_head else "")
+            self.architecture = _TASKS.get(task, self.architecture)
         files += existing(adapter or folder, "value_head.safetensors", "value_head.bin")  # LLaMA-Factory
-        tensors = {_PEFT_WRAPPING.sub("", stored.key): stored for file in files for stored in _contents(file)}
-        return cls(name, folder, config, tensors, adapter)
-
-    @property
-    def architecture(self) -> str:
-        return " ".join(self.config.get("architectures") or ())
+        self.tensors = {unwrapped(stored.key): stored for file in files for stored in _contents(file)}
+        self.taken: set[str] = set()
 
     def take(self, name: str) -> Tensor:
         """A tensor of the head, in fp32. Whatever is neither taken nor used by the model is refused later."""
@@ -88,9 +76,14 @@ class Checkpoint:
             )
 
 
+def unwrapped(key: str) -> str:
+    """A tensor's name without what PEFT adds to it."""
+    return re.sub(r"^base_model\.model\.|\.base_layer(?=\.(weight|bias)$)", "", key)
+
+
 def listed(names: Iterable[str]) -> str:
-    first, rest = (ordered := sorted(names))[:6], ordered[6:]
-    return ", ".join(first) + (f" and {len(rest)} more" if rest else "")
+    ordered = sorted(names)
+    return ", ".join(ordered[:6]) + (f" and {len(ordered) - 6} more" if len(ordered) > 6 else "")
 
 
 def read_json(path: Path) -> dict[str, Any]:

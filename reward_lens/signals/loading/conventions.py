@@ -3,14 +3,18 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
+
+import torch
+import transformers
 
 from reward_lens.core.errors import CheckpointError, InputError
 from reward_lens.signals.classifier import ClassifierRM
+from reward_lens.signals.gated import GatedRM
 from reward_lens.signals.judge import GenerativeJudge
 from reward_lens.signals.loading import framing, heads
-from reward_lens.signals.loading.checkpoint import Checkpoint
-from reward_lens.signals.loading.gated import GatedRM, gated_head
+from reward_lens.signals.loading.checkpoint import LEFTOVER, Checkpoint, listed
 from reward_lens.signals.model import ModelSignal
 from reward_lens.signals.process import ProcessRM
 
@@ -52,6 +56,12 @@ class Convention:
             and re.search(self.named, checkpoint.name)
         )
 
+    def needs_own_code(self, checkpoint: Checkpoint) -> bool:
+        """A stock trunk under a head that we rebuild needs none, whatever the checkpoint offers."""
+        offered = checkpoint.config.get("auto_map") or {}
+        stock = checkpoint.config.get("model_type") in transformers.CONFIG_MAPPING
+        return bool(offered) and (not stock or (self is CLASSIFIER and self.auto in offered))
+
 
 _VALUE_HEAD = Convention(
     "TRL value head",
@@ -69,7 +79,7 @@ _SKYWORK = replace(
     options=_STEPS | {"prompt_suffix": "\n"},
 )
 _V_HEAD = Convention("DeepSpeed-Chat", "v_head.weight", wrapper="(?:rw)?tranr?sformer", head="v_head")
-_QWEN = Convention("Qwen RM", "score.2.weight", rows=1, head="score", build_head=heads.two_layers)
+_QWEN = Convention("Qwen RM", "score.2.weight", rows=1, head="score", build_head=heads.layers)
 _QWEN_STEPS = {"delimiter": "\n\n", "separator": "<extra_0>", "probabilities": True}
 _OPENRLHF = Convention("OpenRLHF", build_head=heads.openrlhf, frame=framing.close_with_eos)
 _VERL = Convention("veRL", rows=1, architecture="ForTokenClassification", build_head=heads.biased)
@@ -82,10 +92,12 @@ CLASSIFIER = Convention(
 )
 JUDGE = Convention("judge", auto="AutoModelForCausalLM", adapter=GenerativeJudge)
 CONVENTIONS = (
-    Convention("ArmoRM", "gating.logit_scale", build_head=gated_head, adapter=GatedRM),
+    Convention(
+        "ArmoRM", "gating.logit_scale", head="regression_layer", build_head=heads.gated, adapter=GatedRM
+    ),
     Convention("Safe-RLHF", "score_head.weight", head="score_head", build_head=heads.safe_rlhf),
     Convention("UltraRM", "regression_head.weight", head="regression_head"),
-    replace(_VALUE_HEAD, name="GRM", tensor="v_head.summary.0.weight", build_head=heads.grm),
+    replace(_VALUE_HEAD, name="GRM", tensor="v_head.summary.0.weight", build_head=heads.layers),
     replace(_SKYWORK, architecture="ForPrmModel"),
     replace(_SKYWORK, named="Skywork-o1-Open-PRM"),
     _VALUE_HEAD,
@@ -96,19 +108,51 @@ CONVENTIONS = (
     replace(_OPENRLHF, config_key="value_head_prefix"),
     replace(_OPENRLHF, tensor="value_head.weight"),
     replace(_OPENRLHF, architecture="^RewardModel$"),
-    *(
-        replace(row, tensor=f"{h}.weight", head=h)
-        for row in (_VERL, _TRL_PRM)
-        for h in ("score", "classifier")
-    ),
+    replace(_VERL, tensor="score.weight", head="score"),
+    replace(_VERL, tensor="classifier.weight", head="classifier"),
+    replace(_TRL_PRM, tensor="score.weight", head="score"),
+    replace(_TRL_PRM, tensor="classifier.weight", head="classifier"),
     CLASSIFIER,
 )
 
 
-def recognise(checkpoint: Checkpoint, name: str | None = None) -> Convention | None:
-    """The first row that fits. A `name` settles what the files cannot: only the head need be there."""
-    if name is None:
-        return next((row for row in CONVENTIONS if row.fits(checkpoint)), None)
+def of_head(head: str | tuple[str, torch.nn.Module]) -> Convention:
+    """For the tensors of a linear head, or those to load into the user's module."""
+    if isinstance(head, str):
+        return Convention("named head", head=head.removesuffix(".weight"))
+    return Convention("named head", head=head[0], build_head=partial(heads.own_module, head[1]))
+
+
+def recognise(checkpoint: Checkpoint, name: str | None) -> Convention:
+    """The named row or the first that fits, or else a refusal that says what the checkpoint seems to be."""
+    fitting = (row for row in CONVENTIONS if row.fits(checkpoint))
+    row = next(fitting, None) if name is None else _named(checkpoint, name)
+    saves_head = any(map(checkpoint.adapter_config.get, ("task_type", "modules_to_save")))
+    if checkpoint.adapter and not saves_head and row in (None, CLASSIFIER):
+        raise CheckpointError(
+            f"The adapter {checkpoint.name} has no task_type and no modules_to_save, so its head was "
+            "never saved. Train it with task_type='SEQ_CLS', or pass judge=True if it is a judge."
+        )
+    if row is not None:
+        return row
+    if CLASSIFIER.auto in (checkpoint.config.get("auto_map") or {}):
+        return CLASSIFIER
+    if not JUDGE.needs_own_code(checkpoint) and (spare := _outside_trunk(checkpoint)):
+        raise CheckpointError(
+            f"{checkpoint.name} has an unknown head: {listed(spare)} would go unused. For one linear layer "
+            f"read at the last token pass head={min(spare).rpartition('.')[0]!r} (--head); for any other "
+            "shape, head=(name, module)."
+        )
+    if checkpoint.architecture.endswith("Classification"):
+        raise CheckpointError(f"{checkpoint.name} has no head of one or two rows; save it with its head.")
+    raise InputError(
+        f"{checkpoint.name} has no reward head. If it is a judge, "
+        "pass judge=True (--judge); if a policy, use ImplicitRM.from_models; else save it with its head."
+    )
+
+
+def _named(checkpoint: Checkpoint, name: str) -> Convention:
+    """A name settles what the files cannot: only the head need be there."""
     if not (rows := [row for row in CONVENTIONS if row.name == name]):
         names = list(dict.fromkeys(row.name for row in CONVENTIONS))
         raise InputError(f"Unknown convention {name!r}; choose from {names}.")
@@ -116,3 +160,12 @@ def recognise(checkpoint: Checkpoint, name: str | None = None) -> Convention | N
         if replace(row, config_key="", architecture="", named="").fits(checkpoint):
             return row
     raise CheckpointError(f"{checkpoint.name} has no {name} head ({rows[0].tensor}); leave convention= out.")
+
+
+def _outside_trunk(checkpoint: Checkpoint) -> list[str]:
+    """The tensors that may be a head."""
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    with torch.device("meta"):
+        trunk = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    inside = {trunk.base_model_prefix, *(name.partition(".")[0] for name in trunk.state_dict())}
+    return [n for n in checkpoint.tensors if n.partition(".")[0] not in inside and not LEFTOVER.search(n)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reward_lens.core.errors import CheckpointError
+from reward_lens.signals.gated import GatedHead
 from reward_lens.signals.loading.checkpoint import Checkpoint
 
 
@@ -30,13 +31,12 @@ def biased(checkpoint: Checkpoint, name: str) -> nn.Linear:
     return linear(checkpoint, name, needs_bias=checkpoint.config.get("token_classification_bias", True))
 
 
-def two_layers(checkpoint: Checkpoint, name: str, hidden_layers: int = 1) -> nn.Module:
-    layers = [biased(checkpoint, f"{name}.{2 * k}") for k in range(hidden_layers + 1)]
-    return nn.Sequential(*[part for each in layers[:-1] for part in (each, nn.ReLU())], layers[-1])
-
-
-def grm(checkpoint: Checkpoint, name: str) -> nn.Module:
-    return two_layers(checkpoint, name, checkpoint.config.get("vhead_num_layers", 1))
+def layers(checkpoint: Checkpoint, name: str) -> nn.Module:
+    """Linear layers with ReLU between them: two, unless GRM's config asks for more."""
+    head = nn.Sequential(biased(checkpoint, f"{name}.0"))
+    for _ in range(checkpoint.config.get("vhead_num_layers", 1)):
+        head.extend([nn.ReLU(), biased(checkpoint, f"{name}.{len(head) + 1}")])
+    return head
 
 
 def own_module(module: nn.Module, checkpoint: Checkpoint, name: str) -> nn.Module:
@@ -63,6 +63,25 @@ def safe_rlhf(checkpoint: Checkpoint, name: str) -> nn.Module:
         std = float(checkpoint.take("normalizer.var")[0]) ** 0.5 + 1e-8
     checkpoint.taken |= {"normalizer.mean", "normalizer.var", "normalizer.count"}
     return _standardised(head, mean, std, sign=-1 if kind == "cost" else 1)
+
+
+def gated(checkpoint: Checkpoint, name: str) -> GatedHead:
+    """QRM has several quantiles per objective, whose mean is its value, and batch norm in its gate."""
+    config, transform = checkpoint.config, checkpoint.take("reward_transform_matrix")
+    rows = linear(checkpoint, name).weight.detach()
+    objectives = transform.T @ rows.view(len(transform), config.get("num_quantiles", 1), -1).mean(1)
+    normed = "gating.layers.2.running_mean" in checkpoint.tensors
+    stride, hidden = 3 if normed else 1, config.get("gating_n_hidden", 3)
+    gate = nn.Sequential()
+    for index in range(0, stride * hidden, stride):
+        dense = linear(checkpoint, f"gating.layers.{index}", needs_bias=not normed)
+        gate.extend([dense, nn.ReLU()])
+        if normed:
+            norm = nn.BatchNorm1d(dense.out_features)
+            gate.append(own_module(norm, checkpoint, f"gating.layers.{index + 2}"))
+    gate.append(biased(checkpoint, f"gating.layers.{stride * hidden}"))
+    temperature, scale = config.get("gating_temperature", 10), float(checkpoint.take("gating.logit_scale"))
+    return GatedHead(layer(objectives), gate, temperature, scale)
 
 
 def _standardised(head: nn.Linear, mean: Any, std: Any, sign: int = 1) -> nn.Linear:

@@ -4,21 +4,23 @@ import copy
 import hashlib
 import inspect
 import os
-from collections.abc import Mapping
-from functools import partial
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import logging
 
 from reward_lens.conformance import check_readout
-from reward_lens.core.errors import CheckpointError, InputError
-from reward_lens.signals.loading import heads, weights
-from reward_lens.signals.loading.checkpoint import Checkpoint, listed, read_json, weight_files
-from reward_lens.signals.loading.conventions import CLASSIFIER, JUDGE, TRUNK, Convention, recognise
-from reward_lens.signals.loading.placement import Placement, choose_device, choose_dtype
+from reward_lens.core.errors import CheckpointError, InputError, RewardLensError
+from reward_lens.signals.loading.checkpoint import Checkpoint, listed, weight_files
+from reward_lens.signals.loading.conventions import CLASSIFIER, JUDGE, TRUNK, Convention, of_head, recognise
+from reward_lens.signals.loading.placement import Placement
 from reward_lens.signals.loading.source import Name, Source
+from reward_lens.signals.loading.weights import load_model
 from reward_lens.signals.model import ModelSignal
 
 
@@ -50,12 +52,11 @@ def load_signal(
         raise InputError(f"Got a {type(name_or_path).__name__}; pass a path or a name, or use wrap_hf_model.")
     if judge + (head is not None) + (convention is not None) > 1:
         raise InputError("judge=, head= and convention= each say what the checkpoint is; pass only one.")
-    target = choose_device(device)
-    placement = Placement(target, choose_dtype(dtype, target), max_memory, offload_folder)
+    placement = Placement(device, dtype, max_memory, offload_folder)
     source = Source(placement, allow_download, trust_remote_code)
     checkpoint = source.checkpoint(name_or_path, revision, base)
-    with weights.loading(checkpoint.name, target):
-        row = JUDGE if judge else _named_head(head) if head else _recognised(checkpoint, convention)
+    with _loading(checkpoint.name, placement.device):
+        row = JUDGE if judge else of_head(head) if head else recognise(checkpoint, convention)
         options = _checked_options(row, checkpoint, options)
         named = isinstance(tokenizer, str | os.PathLike | None)
         tokenizer = source.tokenizer(checkpoint, tokenizer) if named else copy.deepcopy(tokenizer)
@@ -63,13 +64,13 @@ def load_signal(
             options["suffix"] = row.frame(checkpoint, tokenizer, options.get("format"))
         if row.auto == TRUNK:
             options["head"] = row.build_head(checkpoint, row.head)
-        model = weights.load_model(checkpoint, row, source, tokenizer)
-        if row is CLASSIFIER and weights.needs_own_code(checkpoint, row):
+        model = load_model(checkpoint, row, source, tokenizer)
+        if row is CLASSIFIER and row.needs_own_code(checkpoint):
             options.setdefault("own_forward", True)
         if "head" in options:
             options["head"].to(torch.device("cpu") if model.device.type == "meta" else model.device)
         if device is not None and not getattr(model, "is_quantized", False):
-            options["device"] = target  # marks the model as placed, so that no trainer moves it
+            options["device"] = placement.device  # marks the model as placed, so that no trainer moves it
         signal: ModelSignal = row.adapter(model, tokenizer, **options)
         if any(weight.is_meta for weight in model.parameters()):  # the fingerprint cannot see these
             signal.settings["offloaded"] = [_digest(file) for file in weight_files(checkpoint.folder)]
@@ -78,37 +79,24 @@ def load_signal(
     return signal
 
 
-def _named_head(head: str | tuple[str, nn.Module]) -> Convention:
-    if isinstance(head, str):
-        return Convention("named head", head=head.removesuffix(".weight"))
-    return Convention("named head", head=head[0], build_head=partial(heads.own_module, head[1]))
-
-
-def _recognised(checkpoint: Checkpoint, name: str | None) -> Convention:
-    row = recognise(checkpoint, name)
-    if checkpoint.adapter and (row is None or row is CLASSIFIER):
-        settings = read_json(checkpoint.adapter / "adapter_config.json")
-        if not (settings.get("task_type") or settings.get("modules_to_save")):
-            raise CheckpointError(
-                f"The adapter {checkpoint.name} has no task_type and no modules_to_save, so its head was "
-                "never saved. Train it with task_type='SEQ_CLS', or pass judge=True if it is a judge."
-            )
-    if row is not None:
-        return row
-    if weights.needs_own_code(checkpoint, CLASSIFIER) and CLASSIFIER.auto in checkpoint.config["auto_map"]:
-        return CLASSIFIER
-    if not weights.needs_own_code(checkpoint, JUDGE) and (spare := weights.outside_trunk(checkpoint)):
-        raise CheckpointError(
-            f"{checkpoint.name} has an unknown head: {listed(spare)} would go unused. For one linear layer "
-            f"read at the last token pass head={min(spare).rpartition('.')[0]!r} (--head); for any other "
-            "shape, head=(name, module)."
-        )
-    if checkpoint.architecture.endswith("Classification"):
-        raise CheckpointError(f"{checkpoint.name} has no head of one or two rows; save it with its head.")
-    raise InputError(
-        f"{checkpoint.name} has no reward head. If it is a judge, "
-        "pass judge=True (--judge); if a policy, use ImplicitRM.from_models; else save it with its head."
-    )
+@contextmanager
+def _loading(name: str, device: torch.device | None) -> Iterator[None]:
+    """Draws no number from the user's random stream, and replaces transformers' warnings by our refusals."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if bars and not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    try:
+        with torch.random.fork_rng([device] if device and device.type == "cuda" else []):
+            yield
+    except (RewardLensError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a config or a tensor can be wrong in any way
+        raise CheckpointError(f"{name} does not load: {type(error).__name__}: {error}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
 
 
 def _checked_options(row: Convention, checkpoint: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:

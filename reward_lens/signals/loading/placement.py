@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +16,21 @@ from reward_lens.core.errors import CheckpointError, InputError
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-@dataclass(frozen=True)
 class Placement:
     """A `device` of None lets accelerate spread the model; a `dtype` of None keeps the checkpoint's."""
 
-    device: torch.device | None
-    dtype: torch.dtype | None
-    max_memory: Mapping[int | str, int | str] | None = None
-    offload_folder: str | os.PathLike[str] | None = None
-
-    def __post_init__(self) -> None:
-        if self.device is not None and (self.max_memory or self.offload_folder):
+    def __init__(self, device: Any, dtype: Any, max_memory: Mapping[Any, Any] | None, offload: Any) -> None:
+        self.device = _device(device)
+        self.dtype = _dtype(dtype, self.device)
+        if self.device is not None and (max_memory or offload):
             raise InputError("max_memory and offload_folder apply only to device='auto'; pass that too.")
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """For `from_pretrained`."""
-        return {
+        self.arguments: dict[str, Any] = {
             "device_map": "auto" if self.device is None else {"": self.device},
             "dtype": self.dtype or "auto",
-            "max_memory": self.max_memory and dict(self.max_memory),
-            "offload_folder": self.offload_folder and os.fspath(self.offload_folder),
+            "max_memory": max_memory and dict(max_memory),
+            "offload_folder": offload and os.fspath(offload),
         }
+        """For `from_pretrained`."""
 
     def check_fit(self, name: str, stored_bytes: int, config: Mapping[str, Any]) -> None:
         stored = _DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", torch.float32)
@@ -53,8 +45,8 @@ class Placement:
 
     def _free_bytes(self) -> float:
         if self.device is None:
-            budgets = get_max_memory(self.max_memory and dict(self.max_memory))
-            return math.inf if self.offload_folder else float(sum(budgets.values()))
+            budgets = get_max_memory(self.arguments["max_memory"])
+            return math.inf if self.arguments["offload_folder"] else float(sum(budgets.values()))
         if self.device.type == "cuda":
             cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
             return torch.cuda.mem_get_info(self.device)[0] + cached
@@ -64,7 +56,7 @@ class Placement:
         return free
 
 
-def choose_device(device: str | int | torch.device | None) -> torch.device | None:
+def _device(device: str | int | torch.device | None) -> torch.device | None:
     """By default this process's GPU, or the CPU where there is none."""
     if device == "auto":
         return None
@@ -77,7 +69,7 @@ def choose_device(device: str | int | torch.device | None) -> torch.device | Non
         raise InputError(f"There is no device {device!r} here; pass 'cpu', 'auto' or a GPU's name.") from None
 
 
-def choose_dtype(dtype: str | torch.dtype | None, device: torch.device | None) -> torch.dtype | None:
+def _dtype(dtype: str | torch.dtype | None, device: torch.device | None) -> torch.dtype | None:
     """By default float32 on a CPU, where half precision is noisier and seldom faster."""
     if dtype is None:
         on_cpu = device.type == "cpu" if device else not torch.accelerator.is_available()

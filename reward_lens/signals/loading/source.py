@@ -40,18 +40,8 @@ class Source:
         if not existing(folder, *_CONFIGS):
             raise InputError(f"{folder} has no config.json; pass a folder that save_pretrained wrote.")
         if existing(folder, "adapter_config.json"):
-            if weight_files(folder) or not existing(folder, *ADAPTER_FILES):
-                raise CheckpointError(
-                    f"{folder} must hold {ADAPTER_FILES[0]} and no whole model; separate them."
-                )
-            adapter, settings = folder, read_json(folder / "adapter_config.json")
-            named = base or settings.get("base_model_name_or_path")
-            if not named or not (Path(named).expanduser().is_dir() or _is_hub_name(named)):
-                raise CheckpointError(
-                    f"The base model of {name} is {named!r}, which is not here; pass base=."
-                )
-            folder = self._folder(named, None if base else settings.get("revision"))
-        checkpoint = Checkpoint.open(os.fspath(name), folder, adapter)
+            adapter, folder = folder, self._base_of(folder, base)
+        checkpoint = Checkpoint(os.fspath(name), folder, adapter)
         size = sum(file.stat().st_size for file in weight_files(folder))
         self.placement.check_fit(checkpoint.name, size, checkpoint.config)
         return checkpoint
@@ -70,6 +60,17 @@ class Source:
             )
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise CheckpointError(f"The tokenizer in {folder} does not load: {error}") from error
+
+    def _base_of(self, adapter: Path, base: Name | None) -> Path:
+        if weight_files(adapter) or not existing(adapter, *ADAPTER_FILES):
+            raise CheckpointError(
+                f"{adapter} must hold {ADAPTER_FILES[0]} and no whole model; separate them."
+            )
+        config = read_json(adapter / "adapter_config.json")
+        named = base or config.get("base_model_name_or_path")
+        if not named or not (Path(named).expanduser().is_dir() or _is_hub_name(named)):
+            raise CheckpointError(f"The base model of {adapter} is {named!r}, which is not here; pass base=.")
+        return self._folder(named, None if base else config.get("revision"))
 
     def _folder(self, name: Name, revision: str | None = None, *, weights: bool = True) -> Path:
         if (local := Path(name).expanduser()).is_dir():

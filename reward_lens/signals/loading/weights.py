@@ -1,50 +1,24 @@
 """Loads a model so that every weight comes from the files, and every tensor in the files is used."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from transformers.utils import logging
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
-from reward_lens.core.errors import CheckpointError, RewardLensError
-from reward_lens.signals.loading import lora
-from reward_lens.signals.loading.checkpoint import LEFTOVER, Checkpoint, listed
+from reward_lens.core.errors import CheckpointError
+from reward_lens.signals.loading.checkpoint import ADAPTER_FILES, Checkpoint, existing, listed, unwrapped
 from reward_lens.signals.loading.conventions import CLASSIFIER, Convention
 from reward_lens.signals.loading.source import Source
 
-
-@contextmanager
-def loading(name: str, device: torch.device | None) -> Iterator[None]:
-    """Draws no number from the user's random stream, and replaces transformers' warnings by our refusals."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if bars and not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    try:
-        with torch.random.fork_rng([device] if device and device.type == "cuda" else []):
-            yield
-    except (RewardLensError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # a config or a tensor can be wrong in any way
-        raise CheckpointError(f"{name} does not load: {type(error).__name__}: {error}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
-
-
-def needs_own_code(checkpoint: Checkpoint, convention: Convention) -> bool:
-    """A stock trunk under a head that we rebuild needs none, whatever the checkpoint offers."""
-    offered = checkpoint.config.get("auto_map") or {}
-    stock = checkpoint.config.get("model_type") in transformers.CONFIG_MAPPING
-    return bool(offered) and (not stock or (convention is CLASSIFIER and convention.auto in offered))
+_LOW_RANK = re.compile(r"\.(lora_|token_adapter\.)")
+_HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 
 
 def load_model(checkpoint: Checkpoint, convention: Convention, source: Source, tokenizer: Any) -> Any:
-    own_code = needs_own_code(checkpoint, convention)
+    own_code = convention.needs_own_code(checkpoint)
     if own_code and not source.trust_remote_code:
         raise CheckpointError(
             f"{checkpoint.name} is defined by Python code of its own. Read that code, then pass "
@@ -59,29 +33,69 @@ def load_model(checkpoint: Checkpoint, convention: Convention, source: Source, t
         output_loading_info=True,
         ignore_mismatched_sizes=True,
         **source.placement.arguments,
-        **(lora.head_settings(checkpoint) if checkpoint.adapter and convention is CLASSIFIER else {}),
+        **(_head_settings(checkpoint) if checkpoint.adapter and convention is CLASSIFIER else {}),
     )
-    missing, unused = set(report["missing_keys"]), set(report["unexpected_keys"])
-    mismatched = {name: f"{name} {tuple(ours)}" for name, ours, _ in report["mismatched_keys"]}
+    replaced: set[str] = set()
     if checkpoint.adapter:
-        model, replaced = lora.with_adapter(model, checkpoint, tokenizer)
-        missing, unused = missing - replaced, unused - replaced
-        mismatched = {name: shown for name, shown in mismatched.items() if name not in replaced}
-    if mismatched:
+        model, replaced = _with_adapter(model, checkpoint, checkpoint.adapter, tokenizer)
+    shapes = [f"{name} {tuple(ours)}" for name, ours, _ in report["mismatched_keys"] if name not in replaced]
+    if shapes:
         raise CheckpointError(
-            f"{checkpoint.name} has tensors of other shapes than its config.json implies: "
-            f"{listed(mismatched.values())}. Use the config that was saved with them."
+            f"{checkpoint.name} has tensors of other shapes than its config.json implies: {listed(shapes)}. "
+            "Use the config that was saved with them."
         )
-    checkpoint.refuse_missing(missing)
-    beside = [name for name, stored in checkpoint.tensors.items() if stored.file.stem == "value_head"]
-    checkpoint.refuse_unused([*unused, *beside])
+    checkpoint.refuse_missing(set(report["missing_keys"]) - replaced)
+    beside = {name for name, stored in checkpoint.tensors.items() if stored.file.stem == "value_head"}
+    checkpoint.refuse_unused(set(report["unexpected_keys"]) - replaced | beside)
     return model.eval()
 
 
-def outside_trunk(checkpoint: Checkpoint) -> list[str]:
-    """The tensors that may be a head."""
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    with torch.device("meta"):
-        trunk = transformers.AutoModel.from_config(config, trust_remote_code=False)
-    inside = {trunk.base_model_prefix, *(name.partition(".")[0] for name in trunk.state_dict())}
-    return [n for n in checkpoint.tensors if n.partition(".")[0] not in inside and not LEFTOVER.search(n)]
+def _head_settings(checkpoint: Checkpoint) -> dict[str, int]:
+    """The number of labels, which the trainer set in the base's config and the adapter does not record."""
+    rows = next((checkpoint.tensors[name].shape[0] for name in _HEADS if name in checkpoint.tensors), 1)
+    return {} if rows == len(checkpoint.config.get("id2label") or ()) else {"num_labels": rows}
+
+
+def _with_adapter(model: Any, checkpoint: Checkpoint, folder: Path, tokenizer: Any) -> tuple[Any, set[str]]:
+    """The model under LoRA, and the names of the weights that the adapter holds whole, such as the head."""
+    import peft
+
+    config: Any = peft.PeftConfig.from_pretrained(str(folder))
+    offloaded = any(weight.is_meta for weight in model.parameters())
+    if config.peft_type != "LORA" or config.alora_invocation_tokens or offloaded:
+        raise CheckpointError(
+            f"{checkpoint.name} is not plain LoRA, or its base is offloaded. Merge it with "
+            "merge_and_unload() and load the result."
+        )
+    prefix = f"{model.base_model_prefix}." if model.base_model is model else ""
+    [file] = existing(folder, *ADAPTER_FILES)
+    stored = {unwrapped(key): tensor for key, tensor in load_state_dict(file).items()}
+    saved = {name.removeprefix(prefix): t for name, t in stored.items() if name not in checkpoint.taken}
+    low_rank = {name: saved.pop(name) for name in list(saved) if _LOW_RANK.search(name)}
+    unused = _replace_weights(model, saved)
+    if tokenizer.pad_token_id is not None and Path(tokenizer.name_or_path) == folder:
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # as the trainer had it
+
+    # Left to itself, peft would keep a random head beside the trained one.
+    bare = {name.rpartition(".")[0] for name in saved} - {_LOW_RANK.split(name)[0] for name in low_rank}
+    excluded = config.exclude_modules or ()
+    if isinstance(excluded, str):
+        excluded = [name for name, _ in model.named_modules() if re.fullmatch(excluded, name)]
+    config.task_type, config.modules_to_save, config.exclude_modules = None, None, {*bare, *excluded}
+    adapted = peft.get_peft_model(model, config)
+    wrapped = {f"base_model.model.{name}": tensor for name, tensor in low_rank.items()}
+    report = peft.set_peft_model_state_dict(adapted, wrapped)
+    checkpoint.refuse_missing(filter(_LOW_RANK.search, report.missing_keys))
+    checkpoint.refuse_unused([*unused, *report.unexpected_keys])
+    return adapted, set(saved)
+
+
+def _replace_weights(model: Any, weights: dict[str, Tensor]) -> list[str]:
+    """Returns the names that the model has no place for."""
+    embeddings = model.get_input_embeddings().weight
+    if (name := next(n for n, weight in model.named_parameters() if weight is embeddings)) in weights:
+        model.resize_token_embeddings(len(weights[name]), mean_resizing=False)  # tokens may have been added
+    current = model.state_dict()
+    placed = {name: weights[name].to(current[name], copy=True) for name in weights.keys() & current.keys()}
+    model.load_state_dict(placed, strict=False, assign=True)
+    return list(weights.keys() - current.keys())

@@ -15,8 +15,6 @@ from reward_lens.core.signal import Capability, Floats, Readout
 from reward_lens.core.tokens import Ints
 from reward_lens.engine import Edit, Row
 from reward_lens.engine.fingerprint import WeightDigest
-from reward_lens.signals.loading import heads
-from reward_lens.signals.loading.checkpoint import Checkpoint
 from reward_lens.signals.model import BASE, SAMPLE, ModelSignal
 from reward_lens.signals.rendering import Renderer
 
@@ -24,35 +22,15 @@ from reward_lens.signals.rendering import Renderer
 class GatedHead(nn.Module):
     """[n, d] states to [n, 2, objectives]: each objective's value, and the weight that the gate gives it."""
 
-    def __init__(self, objectives: Tensor, gate: nn.Module, temperature: float, scale: float) -> None:
+    def __init__(self, objectives: nn.Linear, gate: nn.Module, temperature: float, scale: float) -> None:
         super().__init__()
-        self.objectives, self.gate = heads.layer(objectives), gate.eval()
+        self.objectives, self.gate = objectives, gate.eval()
         self.temperature, self.scale = temperature, scale
 
     def forward(self, states: Tensor) -> Tensor:
         states = states.to(self.objectives.weight)
         weights = torch.softmax(self.gate(states) / self.temperature, -1) * self.scale
         return torch.stack([self.objectives(states), weights], 1)
-
-
-def gated_head(checkpoint: Checkpoint, _: str) -> GatedHead:
-    """QRM has several quantiles per objective, whose mean is its value, and batch norm in its gate."""
-    config, take = checkpoint.config, checkpoint.take
-    transform, rows = take("reward_transform_matrix"), heads.linear(checkpoint, "regression_layer").weight
-    objectives = transform.T @ rows.detach().view(len(transform), config.get("num_quantiles", 1), -1).mean(1)
-    normed = "gating.layers.2.running_mean" in checkpoint.tensors
-    stride, hidden = 3 if normed else 1, config.get("gating_n_hidden", 3)
-    gate = nn.Sequential()
-    for index in range(0, stride * hidden, stride):
-        gate.append(dense := heads.linear(checkpoint, f"gating.layers.{index}", needs_bias=not normed))
-        gate.append(nn.ReLU())
-        if normed:
-            norm = nn.BatchNorm1d(dense.out_features)
-            gate.append(heads.own_module(norm, checkpoint, f"gating.layers.{index + 2}"))
-    gate.append(heads.biased(checkpoint, f"gating.layers.{stride * hidden}"))
-    return GatedHead(
-        objectives, gate, config.get("gating_temperature", 10), float(take("gating.logit_scale"))
-    )
 
 
 class GatedRM(ModelSignal):
@@ -65,18 +43,7 @@ class GatedRM(ModelSignal):
         self.head, self.weights = head, WeightDigest(model, head)
         self.settings["gate"] = [head.temperature, head.scale, [b.tolist() for b in head.buffers()]]
         self.lineage["position"] = "last token; the gate reads the token that ends the user's last turn"
-        [sample] = self.renderer.encode([SAMPLE])
-        prompt_end = sample.text.index(str(SAMPLE.prompt)) + len(SAMPLE.prompt)
-        special = [i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special]
-        before = slice(sample.answer.start)
-        between = np.flatnonzero(
-            np.isin(sample.ids, special)[before] & (sample.offsets[before, 0] >= prompt_end)
-        )
-        if not len(between):
-            raise CheckpointError(
-                "The chat template ends the user's turn with no token for the gate to read."
-            )
-        self._turn = sample.ids[between[0] : between[-1] + 1]
+        self._turn = self._between_turns()
 
     def readouts(self) -> list[Readout]:
         rows = self.head.objectives.weight.detach().cpu().numpy()
@@ -99,10 +66,18 @@ class GatedRM(ModelSignal):
             with self.engine.borrowed():
                 states = self.engine.trunk(input_ids=ids)[0][0, [self._gate_position(tokens.ids), -1]].float()
                 (_, weights), (values, _) = self.head(states)
-                scores.append(
-                    self.project(states, readout)[1] if readout.kind == "linear" else values @ weights
-                )
+            scores.append(self.project(states, readout)[1] if readout.kind == "linear" else values @ weights)
         return np.array([float(score) for score in scores])
+
+    def _between_turns(self) -> Ints:
+        """The ids from the first special token after a prompt to the last one before its answer."""
+        [sample] = self.renderer.encode([SAMPLE])
+        prompt_end = sample.text.index(str(SAMPLE.prompt)) + len(SAMPLE.prompt)
+        special = [i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special]
+        after_prompt = np.isin(sample.ids, special) & (sample.offsets[:, 0] >= prompt_end)
+        if not len(between := np.flatnonzero(after_prompt[: sample.answer.start])):
+            raise CheckpointError("The chat template ends a user's turn with no token for the gate to read.")
+        return sample.ids[between[0] : between[-1] + 1]
 
     def _gate_position(self, ids: Ints) -> int:
         padded = np.append(ids, np.full(len(self._turn), -1))
