@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from reward_lens.conformance.trial import rounding
-from reward_lens.core.errors import InputError
 from reward_lens.core.items import Item
 from reward_lens.core.signal import RewardSignal, Runtime
 from reward_lens.core.tokens import Ints, TokenizedInput
@@ -18,10 +17,6 @@ class Composite(Signal):
 
     def __init__(self, members: Sequence[RewardSignal]) -> None:
         self.members = list(members)
-        if strays := [type(member).__name__ for member in self.members if not hasattr(member, "readouts")]:
-            raise InputError(
-                f"Got a {strays[0]}; pass a signal, as load_signal, wrap_hf_model or FunctionSignal gives."
-            )
         self.external = any(getattr(member, "external", False) for member in self.members)
         self.metered = any(getattr(member, "metered", False) for member in self.members)
 

@@ -36,12 +36,14 @@ class DenseRewardExtractor(Composite):
     """
 
     def __init__(self, signal: RewardSignal, *, readout: str | None = None) -> None:
-        super().__init__([signal])
-        require(signal, Capability.PREFIX_SCORES, "DenseRewardExtractor")
         self._readout = find_readout(signal, readout).name
-        self.signal: RewardSignal = for_readout(signal, self._readout)
-        self.members, self.caps = [self.signal], signal.caps & BASE
-        self.interventions = getattr(signal, "interventions", ())
+        require(signal, Capability.PREFIX_SCORES, "DenseRewardExtractor")
+        super().__init__([for_readout(signal, self._readout)])
+        self.caps, self.interventions = signal.caps & BASE, getattr(signal, "interventions", ())
+
+    @property
+    def signal(self) -> RewardSignal:
+        return self.members[0]
 
     def dense_rewards(self, view: View) -> Evidence[TokenCurves]:
         """First differences of the closed prefix curve, starting from 0, so each item's sum to its score."""

@@ -67,6 +67,7 @@ class SignalEnsemble(Composite):
         weights: Sequence[float] | None = None,
     ) -> None:
         super().__init__(members)
+        self._member_readouts = [find_readout(member, None).name for member in self.members]
         if len(self.members) < 2:
             raise InputError(f"Got {len(self.members)} signals; an ensemble needs two or more.")
         if mode not in ("mean", "min", "quantile") or not 0 <= q <= 1:
@@ -76,7 +77,8 @@ class SignalEnsemble(Composite):
         if not usable or self.weights.min() < 0 or (weights is not None and mode != "mean"):
             raise InputError(f"weights={weights} needs mode='mean' and a number of 0 or more per member.")
         self.mode, self.q = mode, q
-        self.caps = Capability.SCORES | (Capability.DISTRIBUTIONAL if mode == "quantile" else Capability(0))
+        if mode == "quantile":
+            self.caps |= Capability.DISTRIBUTIONAL
         prefixed = all(Capability.PREFIX_SCORES in member.caps for member in self.members)
         if prefixed and len({tuple(member.tokenize(PROBES[1]).input_ids) for member in self.members}) == 1:
             self.caps |= Capability.PREFIX_SCORES
@@ -84,24 +86,16 @@ class SignalEnsemble(Composite):
         if reference is None and not self.external:
             reference = self._built_in_reference()
         if reference is not None:
-            self._fit(items := as_items(reference), self._raw(items)[0])
+            items = as_items(reference)
+            self._fit(items, self._raw(items)[0])
 
     @property
     def meta(self) -> SignalMeta:
-        members = [
-            (
-                m.meta.fingerprint,
-                find_readout(m, None).name,
-                [i.fingerprint for i in getattr(m, "interventions", ())],
-            )
-            for m in self.members
-        ]
+        names = [member.meta.fingerprint for member in self.members]
+        edits = [[i.fingerprint for i in getattr(member, "interventions", ())] for member in self.members]
+        members = list(zip(names, self._member_readouts, edits, strict=True))
         fingerprint = make_fingerprint(members, self.mode, self.q, self.weights.tolist(), self._reference)
-        lineage = {
-            "members": [m[0] for m in members],
-            "means": self._centre.tolist(),
-            "sds": self._scale.tolist(),
-        }
+        lineage = {"members": names, "means": self._centre.tolist(), "sds": self._scale.tolist()}
         return SignalMeta(fingerprint, "EnsembleAdapter", lineage)
 
     def readouts(self) -> list[Readout]:
@@ -115,15 +109,13 @@ class SignalEnsemble(Composite):
         scores, failures = self._standardised(items)
         return Scores(self._combined(scores, readout), failures, {"disagreement": scores.std(-1)})
 
-    def distribution(self, view: View, levels: Sequence[float] = LEVELS) -> Evidence[Distribution]:
+    def distribution(self, view: View) -> Evidence[Distribution]:
         """The members' standardised scores, and their summaries."""
-        began, items, levels = time.perf_counter(), single_items(view), _checked(levels)
-        scores = self._standardised(items)[0]
-        low, high, *quantiles = np.quantile(scores, [0.25, 0.75, *levels], axis=1)
-        mean = np.average(scores, 1, self.weights)
-        found = Distribution(
-            scores, levels, np.stack(quantiles, 1), mean, scores.min(1), scores.std(1), high - low
-        )
+        began, items = time.perf_counter(), single_items(view)
+        scores, _ = self._standardised(items)
+        quantiles, mean = np.quantile(scores, LEVELS, axis=1).T, np.average(scores, 1, self.weights)
+        low, high = np.quantile(scores, [0.25, 0.75], axis=1)
+        found = Distribution(scores, LEVELS, quantiles, mean, scores.min(1), scores.std(1), high - low)
         return self.evidence("distribution", found, items, self.readouts()[0], began)
 
     def prefix_curves(self, items: Sequence[Item], readout: Readout, closed: bool) -> TokenCurves:
@@ -141,11 +133,11 @@ class SignalEnsemble(Composite):
         return TokenCurves(curves, found[0].offsets, combined(baselines) if baselines else None)
 
     def capture(self, view: View, spec: CaptureSpec, *, member: int | None = None) -> CaptureHandle:
-        if member not in range(len(self.members)):
+        if member is None or member not in range(len(self.members)):
             raise CapabilityError(
                 f"Only members have activations; pass member= 0 to {len(self.members) - 1}."
             )
-        return self.members[member or 0].capture(view, spec)
+        return self.members[member].capture(view, spec)
 
     def _built_in_reference(self) -> list[Item]:
         """Those that every member has room to read, or else shorter ones."""
@@ -158,20 +150,13 @@ class SignalEnsemble(Composite):
 
     def _raw(self, items: Sequence[Item]) -> tuple[Floats, dict[int, str]]:
         found = [member.score(items).value for member in self.members]
-        failures = {
-            i: f"member {m}: {why}" for m, each in enumerate(found) for i, why in each.failures.items()
-        }
+        failures = {i: f"member {m}: {why}" for m, one in enumerate(found) for i, why in one.failures.items()}
         return np.stack([each.values for each in found], 1), failures
 
     def _standardised(self, items: Sequence[Item]) -> tuple[Floats, dict[int, str]]:
-        if (
-            not self._reference
-            and torch.distributed.is_initialized()
-            and torch.distributed.get_world_size() > 1
-        ):
-            raise InputError(
-                "Each rank would standardise on a batch of its own; pass reference= some real items."
-            )
+        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        if ranks > 1 and not self._reference:
+            raise InputError("Each rank would standardise on its own batch; pass reference= some real items.")
         raw, failures = self._raw(items)
         if not self._reference:
             self._fit(items, raw)
@@ -182,28 +167,25 @@ class SignalEnsemble(Composite):
         if len(items) < 2:
             raise InputError("One item cannot set the members' scales; pass reference= some real items.")
         if (graded := np.isfinite(raw).sum(0)).min() < 2:
-            raise GraderError(
-                f"Member {graded.argmin()} graded too few items to set its scale; pass reference=."
-            )
+            raise GraderError(f"Member {graded.argmin()} graded too few items for a scale; pass reference=.")
         self._centre, spread = np.nanmean(raw, 0), np.nanstd(raw, 0)
         self._scale = np.where(spread > 1e-6 * np.abs(self._centre), spread, 1.0)
         self._reference = view_hash(items)
 
     def _combined(self, scores: Floats, readout: Readout) -> Floats:
         q = readout.meta["q"]
-        combined: Floats = (
-            np.average(scores, -1, self.weights) if q is None else np.quantile(scores, q, axis=-1)
-        )
-        return combined
+        return np.asarray(np.average(scores, -1, self.weights) if q is None else np.quantile(scores, q, -1))
 
 
 def head_distribution(signal: Signal, view: View, levels: Sequence[float]) -> Evidence[Distribution]:
     """For a head whose rows are the quantiles at these rising levels. Each row's mass is that nearest it."""
-    began, items, levels = time.perf_counter(), single_items(view), _checked(levels)
+    began, items, levels = time.perf_counter(), single_items(view), tuple(map(float, levels))
     rows = [readout for readout in signal.readouts() if readout.name.startswith("criterion:")]
-    if len(rows) != len(levels) or len(rows) < 2 or (np.diff(levels) <= 0).any():
+    usable = all(0 <= level <= 1 for level in levels) and (np.diff(levels) > 0).all()
+    if not (usable and len(levels) == len(rows) > 1):
         raise InputError(
-            f"The head has {len(rows)} criterion rows; pass one rising level for each of several."
+            f"The head has {len(rows)} criterion rows, and the levels are {levels}; pass one rising level "
+            "from 0 to 1 for each of several rows."
         )
     raw = np.stack([signal.score(items, row.name).value.values for row in rows], 1)
     ordered, mass = np.sort(raw), np.diff([0, *np.convolve(levels, [0.5, 0.5], "valid"), 1])
@@ -212,9 +194,3 @@ def head_distribution(signal: Signal, view: View, levels: Sequence[float]) -> Ev
     iqr = np.array([np.ptp(np.interp([0.25, 0.75], levels, row)) for row in ordered])
     found = Distribution(raw, levels, ordered, mean, ordered[:, 0], spread, iqr, crossing)
     return signal.evidence("distribution", found, items, rows[0], began)
-
-
-def _checked(levels: Sequence[float]) -> tuple[float, ...]:
-    if not len(levels) or not all(0 <= level <= 1 for level in levels):
-        raise InputError(f"The levels are {levels}; pass numbers from 0 to 1.")
-    return tuple(map(float, levels))

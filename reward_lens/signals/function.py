@@ -23,7 +23,7 @@ NO_REWARD = "the function returned None"
 
 
 class _Failed(str):
-    """Why an item, or a whole call, has no reward."""
+    """Why a call gave no rewards."""
 
 
 class FunctionSignal(Signal):
@@ -70,7 +70,7 @@ class FunctionSignal(Signal):
     def call(self, /, **arguments: Any) -> Scores:
         """Scores from the keywords that a trainer passes, which reach the function untouched."""
         if self.is_async:
-            return run_async(self.acall(**arguments))
+            return _run_async(self.acall(**arguments))
         result, count = self._attempt(arguments), len(arguments["completions"])
         if isinstance(result, _Failed) and count > 1:
             return self._scores([self._attempt(row) for row in _rows(arguments)], 1)
@@ -112,7 +112,7 @@ class FunctionSignal(Signal):
             (thread := threading.Thread(target=attempt, daemon=True)).start()
             thread.join(self.timeout)
         result = results[0] if results else self._failure(None)
-        return run_async(self._awaited(lambda: result)) if inspect.isawaitable(result) else result
+        return _run_async(self._awaited(lambda: result)) if inspect.isawaitable(result) else result
 
     async def _awaited(self, bound: Callable[[], Any]) -> Any:
         try:
@@ -128,10 +128,12 @@ class FunctionSignal(Signal):
 
     def _scores(self, results: Sequence[Any], count: int) -> Scores:
         """From what each call of `count` completions returned."""
-        grades = []
+        grades: list[float | str] = []
         for result in results:
+            if isinstance(result, _Failed):
+                grades += [result] * count
+                continue
             rewards = result.tolist() if hasattr(result, "tolist") else result
-            rewards = [result] * count if isinstance(result, _Failed) else rewards
             if not isinstance(rewards, list | tuple) or len(rewards) != count:
                 size = f" of length {len(rewards)}" if isinstance(rewards, list | tuple) else ""
                 raise GraderError(
@@ -143,15 +145,16 @@ class FunctionSignal(Signal):
         return Scores(np.array([math.nan if isinstance(g, str) else g for g in grades]), failures)
 
     def _grade(self, reward: Any) -> float | str:
-        if reward is None or isinstance(reward, _Failed):
-            return reward or NO_REWARD
+        """The reward, or why there is none."""
+        if reward is None:
+            return NO_REWARD
         if not isinstance(reward, str | bytes):
             with suppress(TypeError, ValueError, RuntimeError, OverflowError):
                 return float(reward) if math.isfinite(reward) else f"{self.name} returned {float(reward)}"
         raise GraderError(f"{self.name} gave {reprlib.repr(reward)} as a reward; return a number or None.")
 
 
-def run_async(work: Coroutine[Any, Any, T]) -> T:
+def _run_async(work: Coroutine[Any, Any, T]) -> T:
     """Runs on one lasting event loop, so clients keep their connections and callers may have a loop too."""
     return asyncio.run_coroutine_threadsafe(work, _event_loop(os.getpid())).result()
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from reward_lens.core.errors import CheckpointError, InputError
 from reward_lens.core.evidence import Evidence
 from reward_lens.core.items import Item, View, messages_of
 from reward_lens.core.signal import Capability, Floats, PositionSpec, Readout, Scores, TokenCurves
-from reward_lens.core.tokens import Ints, TokenizedInput
+from reward_lens.core.tokens import TokenizedInput
 from reward_lens.engine import Edit, Engine, Row
 from reward_lens.engine.fingerprint import WeightDigest
 from reward_lens.engine.limits import context_length
@@ -27,6 +27,8 @@ from reward_lens.signals.rendering import Format, Renderer
 from reward_lens.signals.tiny import tiny_model, tiny_tokenizer
 from reward_lens.signals.unembedding import Unembedding
 
+Reference = nn.Module | str | None
+
 _READOUT = Readout("implicit_reward", "token_value", position=PositionSpec("all"))
 
 
@@ -37,16 +39,18 @@ class ImplicitRM(ModelSignal):
     off (with its `ref` adapter on, if it has one). Both are read live. Rewards compare within a prompt only.
     """
 
+    caps = BASE | Capability.PAIRED_MODELS
+
     def __init__(
         self,
         policy: nn.Module,
-        reference: nn.Module | str | None,
+        reference: Reference,
         tokenizer: Any,
         *,
         beta: float = 0.1,
         format: Format | None = None,
         suffix: str = "",
-        template_kwargs: dict[str, Any] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         if not math.isfinite(beta):
@@ -57,36 +61,34 @@ class ImplicitRM(ModelSignal):
             )
         renderer = Renderer(tokenizer, format, suffix=suffix, template_kwargs=template_kwargs)
         super().__init__(policy, renderer, **options)
-        self.beta, self.reference = beta, reference
-        self.reference_engine = self.engine
+        self.beta, self.reference, self.reference_engine = beta, reference, self.engine
+        self._policy = self._reference = Unembedding(self.engine)
         if isinstance(reference, nn.Module):
-            if options.get("device") is not None:
-                reference.to(options["device"])
-            sample = probe_ids(reference, renderer, False)
-            self.reference_engine = Engine(reference, sample, token_budget=options.get("token_budget"))
-            self.max_length = min(self.max_length, context_length(reference, self.tokenizer))
-            self.weights = WeightDigest(policy, reference)
+            self._adopt(reference, options.get("device"), options.get("token_budget"))
         else:
             self.reference = self.settings["adapter"] = reference_adapter(policy, reference)
-        self._heads = [Unembedding(self.engine), Unembedding(self.reference_engine)]
-        own, other = (head.size for head in self._heads)
+        self.settings["beta"] = self.lineage["beta"] = beta
+
+    def _adopt(self, reference: nn.Module, device: Any, token_budget: int | None) -> None:
+        """A reference that is a model of its own gets an engine of its own."""
+        if device is not None:
+            reference.to(device)
+        sample = probe_ids(reference, self.renderer, False)
+        self.reference_engine = Engine(reference, sample, token_budget=token_budget)
+        self._reference = Unembedding(self.reference_engine)
+        self.max_length = min(self.max_length, context_length(reference, self.tokenizer))
+        self.weights = WeightDigest(self.model, reference)
+        own, other = self._policy.size, self._reference.size
         # Sizes of one family differ by the padding after the last token.
         if own != other and (min(own, other) < len(self.tokenizer) or abs(own - other) > own / 100):
             raise CheckpointError(
                 f"The policy's vocabulary has {own} tokens and the reference's {other}, so their "
                 "probabilities are of different things. Pass the model that the policy was trained from."
             )
-        self.settings["beta"] = self.lineage["beta"] = beta
-        self.caps = BASE | Capability.PAIRED_MODELS
 
     @classmethod
     def from_models(
-        cls,
-        policy: nn.Module,
-        reference: nn.Module | str | None,
-        tokenizer: Any,
-        beta: float = 0.1,
-        **options: Any,
+        cls, policy: nn.Module, reference: Reference, tokenizer: Any, beta: float = 0.1, **options: Any
     ) -> Self:
         """Holds the models that it is given, and copies neither. Options are the class's."""
         return cls(policy, reference, tokenizer, beta=beta, **options)
@@ -138,56 +140,56 @@ class ImplicitRM(ModelSignal):
 
     def own_log_probs(self, tokens: TokenizedInput) -> Floats:
         """[2, written tokens]: under the policy and the reference, each through its own forward."""
-        at, found = policy_tokens(self.renderer, tokens), []
-        for index, engine in enumerate((self.engine, self.reference_engine)):
-            ids = torch.as_tensor(tokens.ids, device=engine.device).long()
-            with self._role(index), engine.borrowed():
-                logits = engine.model(input_ids=ids[None], use_cache=False).logits[0, (at - 1).tolist()]
-            targets = ids[at.tolist(), None].to(logits.device)
-            found.append(logits.float().log_softmax(1).gather(1, targets)[:, 0].double().cpu().numpy())
-        return np.array(found)
-
-    def _role(self, index: int) -> AbstractContextManager[None]:
-        if index == 0 or isinstance(self.reference, nn.Module):
-            return nullcontext()
-        return switched_to(self.model, self.reference)
+        row = self._written(tokens)
+        policy = _own_log_probs(self.engine, row)
+        with self._as_reference():
+            return np.array([policy, _own_log_probs(self.reference_engine, row)])
 
     def row_rewards(self, rows: Sequence[Row], edits: Sequence[Edit]) -> list[Floats]:
-        """Per row, the reward of the token after each read. Each forward's logits are reduced at once."""
-        targets = np.concatenate([row.ids[np.asarray(row.reads, int) + 1] for row in rows])[:, None]
+        """Per row, the reward of the token after each read."""
+        policy = self._policy.next_log_probs(rows, edits)
+        with self._as_reference():
+            rewards = self.beta * (policy - self._reference.next_log_probs(rows, ()))
+        return np.split(rewards, np.cumsum([len(row.reads) for row in rows])[:-1])
 
-        def log_probs(index: int, engine: Engine, edits: Sequence[Edit]) -> Floats:
-            def reduce(states: Tensor, reads: Ints) -> Tensor:
-                return self._heads[index].log_probs(states, targets[reads])
+    def _as_reference(self) -> AbstractContextManager[None]:
+        separate = isinstance(self.reference, nn.Module)
+        return nullcontext() if separate else switched_to(self.model, self.settings["adapter"])
 
-            with self._role(index):
-                found = engine.run(rows, [engine.output], edits=edits, reduce=reduce)
-            return found[engine.output][:, 0].double().cpu().numpy()
-
-        ratios = log_probs(0, self.engine, edits) - log_probs(1, self.reference_engine, ())
-        return np.split(self.beta * ratios, np.cumsum([len(row.reads) for row in rows])[:-1])
+    def _written(self, tokens: TokenizedInput) -> Row:
+        """Read where each token that the policy wrote is predicted."""
+        return Row(tokens.ids, policy_tokens(self.renderer, tokens) - 1)
 
     def _token_rewards(self, encoded: Sequence[TokenizedInput]) -> list[Floats]:
-        """Per item, one reward per token of the input: 0 for those that the policy did not write."""
-        rows = [Row(tokens.ids, policy_tokens(self.renderer, tokens) - 1) for tokens in encoded]
-        earned = self.row_rewards(rows, self.edits(encoded, rows))
-        return [np.bincount(np.add(r.reads, 1), e, len(r)) * 1.0 for r, e in zip(rows, earned, strict=True)]
+        rows = [self._written(tokens) for tokens in encoded]
+        return list(map(_by_token, rows, self.row_rewards(rows, self.edits(encoded, rows))))
 
     def _closed_scores(self, encoded: Sequence[TokenizedInput], index: int) -> Floats:
         """From the empty answer to the whole: what the tokens so far earn, plus a closing branch."""
         tokens = encoded[index]
         empty, closing = self.empty_and_closing(tokens.item)
         cuts = tokens.answer[1:]
-        ends = [
-            Row(t.ids, policy_tokens(self.renderer, t) - 1)
-            for t in (empty if len(empty.ids) else tokens, tokens)
-        ]
-        rows = ends + [Row(tokens.ids, cut - 1 + np.arange(len(closing)), None, cut, closing) for cut in cuts]
-        edits = self.edits(encoded, rows, [index] * len(rows))
-        nothing, whole, *closings = self.row_rewards(rows, edits)
-        so_far = np.bincount(np.add(ends[1].reads, 1), whole, len(tokens.ids)).cumsum()
+        rows = [self._written(tokens), self._written(empty if len(empty.ids) else tokens)]
+        rows += [Row(tokens.ids, cut - 1 + np.arange(len(closing)), None, cut, closing) for cut in cuts]
+        whole, nothing, *closings = self.row_rewards(rows, self.edits(encoded, rows, [index] * len(rows)))
+        so_far = _by_token(rows[0], whole).cumsum()
         stopped = [so_far[cut - 1] + extra.sum() for cut, extra in zip(cuts, closings, strict=True)]
         return np.array([nothing.sum() if len(empty.ids) else 0.0, *stopped, whole.sum()])
+
+
+def _by_token(row: Row, earned: Floats) -> Floats:
+    """One reward per token of the row: 0 for those that the policy did not write."""
+    rewards = np.zeros(len(row))
+    rewards[np.add(row.reads, 1)] = earned
+    return rewards
+
+
+def _own_log_probs(engine: Engine, row: Row) -> Floats:
+    ids = torch.as_tensor(row.ids, device=engine.device).long()
+    with engine.borrowed():
+        logits: Tensor = engine.model(input_ids=ids[None], use_cache=False).logits[0, row.reads]
+    targets = ids[np.add(row.reads, 1), None].to(logits.device)
+    return logits.float().log_softmax(1).gather(1, targets)[:, 0].double().cpu().numpy()
 
 
 def beta(trial: Trial) -> str:

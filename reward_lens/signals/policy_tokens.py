@@ -43,13 +43,14 @@ def _interruption(
             text = text_of(chat) + ("\n" if options else "")
         return text.rpartition(_MARK)[2]
 
-    calls = [_marked(call) for call in turn.get("tool_calls") or ()]
+    # The mark goes where the turn ends: in its tool calls if the template shows those, else in its text.
+    marked_turns = [{**turn, "content": _MARK}]
+    if calls := turn.get("tool_calls"):
+        marked_turns.insert(0, {**turn, "content": "", "tool_calls": [_marked(call) for call in calls]})
     altered: list[Message] = [{**other, "content": text_of([other]) + "."} for other in others]
-    for marked in ({**turn, "content": "", "tool_calls": calls}, {**turn, "content": _MARK})[not calls :]:
-        shown, prompted = (
-            after_mark([marked, *others]),
-            after_mark([marked, *others], add_generation_prompt=True),
-        )
+    for marked in marked_turns:
+        shown = after_mark([marked, *others])
+        prompted = after_mark([marked, *others], add_generation_prompt=True)
         own = len(commonprefix([after_mark([marked]), shown]))
         start = tokens.text.find(shown[own:], after)
         if start >= 0 and shown[own:] != after_mark([marked, *altered])[own:]:
@@ -62,8 +63,6 @@ def _interruption(
 
 def _marked(call: Message) -> Message:
     function = call.get("function", call)
-    function = {
-        **function,
-        "arguments": _MARK if isinstance(function.get("arguments"), str) else {"a": _MARK},
-    }
-    return {**call, "function": function} if "function" in call else function
+    arguments = _MARK if isinstance(function.get("arguments"), str) else {"a": _MARK}
+    marked = {**function, "arguments": arguments}
+    return {**call, "function": marked} if "function" in call else marked

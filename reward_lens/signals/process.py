@@ -11,15 +11,7 @@ from torch import Tensor, nn
 from reward_lens.core.errors import CheckpointError, InputError, ReadoutError
 from reward_lens.core.evidence import Evidence
 from reward_lens.core.items import Item, View
-from reward_lens.core.signal import (
-    Capability,
-    Floats,
-    PositionSpec,
-    Readout,
-    Scores,
-    TokenCurves,
-    find_readout,
-)
+from reward_lens.core.signal import Capability, Floats, PositionSpec, Readout, Scores, TokenCurves
 from reward_lens.core.tokens import Ints, TokenizedInput
 from reward_lens.engine import Row
 from reward_lens.signals.base import Signal
@@ -28,12 +20,7 @@ from reward_lens.signals.model import BASE, single_items
 from reward_lens.signals.steps import SteppedInput, StepRenderer, find_steps
 from reward_lens.signals.tiny import tiny_model, tiny_tokenizer
 
-_AGGREGATES: dict[str, np.ufunc | None] = {
-    "last": None,
-    "min": np.minimum,
-    "mean": np.add,
-    "product": np.multiply,
-}
+_AGGREGATES: dict[str, Any] = {"last": None, "min": np.minimum, "mean": np.add, "product": np.multiply}
 
 
 class ProcessRM(ClassifierRM):
@@ -118,16 +105,15 @@ class ProcessRM(ClassifierRM):
     def positions(self, tokens: TokenizedInput, spec: PositionSpec) -> list[int]:
         return _ends(tokens) if spec.kind == "step_ends" else super().positions(tokens, spec)
 
-    def step_scores(self, view: View, readout: str | None = None) -> Evidence[TokenCurves]:
+    def step_scores(self, view: View) -> Evidence[TokenCurves]:
         """One score per step, with the characters of the answer that each stands for."""
-        began, items, chosen = time.perf_counter(), single_items(view), find_readout(self, readout)
+        began, items, [readout] = time.perf_counter(), single_items(view), self.readouts()
         offsets = []
         for item in items:
             inner = [step.end for step in find_steps(item, self.delimiter)[:-1]]
             offsets.append(np.array([[0, *inner], [*inner, len(item.answer)]]).T)
-        return self.evidence(
-            "step_scores", TokenCurves(self._steps(items, chosen), offsets), items, chosen, began
-        )
+        found = TokenCurves(self._steps(items, readout), offsets)
+        return self.evidence("step_scores", found, items, readout, began)
 
     def score_items(self, items: Sequence[Item], readout: Readout) -> Scores:
         steps = self._steps(items, readout)
@@ -136,7 +122,7 @@ class ProcessRM(ClassifierRM):
             "steps/weakest_position": np.array([s.argmin() / max(len(s) - 1, 1) for s in steps]),
             "steps/count": np.array([len(scores) for scores in steps], float),
         }
-        return Scores.of(np.array([self._running(s, np.arange(len(s)))[-1] for s in steps]), details)
+        return Scores.of(np.array([self._reward(scores) for scores in steps]), details)
 
     def prefix_curves(self, items: Sequence[Item], readout: Readout, closed: bool) -> TokenCurves:
         if closed:  # a prefix has steps of its own; the engine still computes their shared tokens once
@@ -156,9 +142,7 @@ class ProcessRM(ClassifierRM):
                     rows = self.head_rows(engine.trunk(input_ids=ids)[0][0, ends].float())
                     if self._closed and self._own_head:
                         rows[-1] = engine.model(input_ids=ids).logits[0]
-            scores.append(
-                self._running(self._step_values(rows).double().cpu().numpy(), np.arange(len(ends)))[-1]
-            )
+            scores.append(self._reward(self._step_values(rows).double().cpu().numpy()))
         return np.array(scores)
 
     def _step_values(self, rows: Tensor) -> Tensor:
@@ -172,6 +156,9 @@ class ProcessRM(ClassifierRM):
         rows = [Row(tokens.ids, _ends(tokens)) for tokens in encoded]
         values = self.read(rows, readout, self.edits(encoded, rows))
         return np.split(values, np.cumsum([len(row.reads) for row in rows])[:-1])
+
+    def _reward(self, steps: Floats) -> float:
+        return float(self._running(steps, np.arange(len(steps)))[-1])
 
     def _running(self, values: Floats, ends: Ints) -> Floats:
         """At each value, the aggregate of the steps that have ended and of that value as the next one."""

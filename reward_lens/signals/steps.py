@@ -29,7 +29,8 @@ def find_steps(item: Item, delimiter: str) -> list[Span]:
     steps, start = [], 0
     for piece in item.answer.split(delimiter):
         end = min(start + len(piece) + len(delimiter), len(item.answer))
-        steps += [Span(start, end, "step")] if piece.strip() else []
+        if piece.strip():
+            steps.append(Span(start, end, "step"))
         start = end
     return steps
 
@@ -55,10 +56,9 @@ class StepRenderer(Renderer):
         self._alone.format, self._alone.suffix = "raw", ""  # a raw prompt is trusted; a raw answer stays text
 
     def encode(self, items: Sequence[Item]) -> list[TokenizedInput]:
-        shown = [
-            replace(i, prompt=text_of(i.prompt) + self._prompt_suffix) if self._prompt_suffix else i
-            for i in items
-        ]
+        shown = items
+        if self._prompt_suffix:
+            shown = [replace(item, prompt=text_of(item.prompt) + self._prompt_suffix) for item in items]
         if self._separator is None:
             return [self._in_place(item, t) for item, t in zip(items, super().encode(shown), strict=True)]
         frames = super().encode([item.with_answer("") for item in shown])
@@ -72,9 +72,8 @@ class StepRenderer(Renderer):
         kept = slice(None if self._closed_at else ends[-1] + 1)
         if self._closed_at:
             ends[-1] = self._closed_at(tokens.ids)
-        return SteppedInput(
-            item, tokens.text, tokens.ids[kept], tokens.offsets[kept], tokens.answer_chars, None, ends
-        )
+        ids, offsets = tokens.ids[kept], tokens.offsets[kept]
+        return SteppedInput(item, tokens.text, ids, offsets, tokens.answer_chars, step_ends=ends)
 
     def _separated(self, item: Item, frame: TokenizedInput, marker: Ints) -> SteppedInput:
         """Each step is tokenized alone. The separator's tokens cover the last character of their step."""
@@ -86,8 +85,6 @@ class StepRenderer(Renderer):
             covered = np.tile([max(step.end - 1, 0), step.end], (len(marker), 1))
             ids += [piece.ids, marker]
             offsets += [base + step.start + piece.offsets, base + covered]
-        ends = np.cumsum([len(part) for part in ids])[2::2] - 1
+        ends = (np.cumsum([len(part) for part in ids])[2::2] - 1).tolist()
         text, answer = frame.text[:base] + item.answer, (base, base + len(item.answer))
-        return SteppedInput(
-            item, text, np.concatenate(ids), np.concatenate(offsets), answer, None, ends.tolist()
-        )
+        return SteppedInput(item, text, np.concatenate(ids), np.concatenate(offsets), answer, step_ends=ends)

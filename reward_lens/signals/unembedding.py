@@ -1,7 +1,7 @@
 """A causal LM's logits from its final hidden states, without ever holding a batch of them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from reward_lens.core.errors import CheckpointError
 from reward_lens.core.signal import Floats
 from reward_lens.core.tokens import Ints
-from reward_lens.engine import Engine
+from reward_lens.engine import Edit, Engine, Row
 from reward_lens.engine.borrow import borrowed
 
 VOCABULARY_BLOCK = 2048
@@ -27,19 +27,13 @@ class Unembedding:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        name = type(engine.model).__name__
-        if (
-            not hasattr(engine.model, "get_output_embeddings")
-            or self.head is None
-            or not engine.findings.causal
-        ):
+        name, has_head = type(engine.model).__name__, hasattr(engine.model, "get_output_embeddings")
+        if not has_head or self.head is None or not engine.findings.causal:
             raise CheckpointError(f"A {name} does not predict the next token; load an AutoModelForCausalLM.")
-        ramp, self._input_scale, self.size = self._probe()
-        self.scale = round(float(ramp[0]) / _RAMP[0], 6)
-        self.softcap = float(ramp[2]) if ramp[2] < self.scale * _RAMP[2] / 2 else None
-        if not (
-            self._input_scale and torch.allclose(self._finished(torch.tensor(_RAMP[1])), ramp[1], rtol=1e-2)
-        ):
+        (small, bent, huge), self._input_scale, self.size = self._probe()
+        self.scale = round(float(small) / _RAMP[0], 6)
+        self.softcap = float(huge) if huge < self.scale * _RAMP[2] / 2 else None
+        if not (self._input_scale and self._finished(torch.tensor(_RAMP[1])).allclose(bent, rtol=1e-2)):
             raise CheckpointError(
                 f"A {name} does more between its trunk and its logits than project, scale and cap, which "
                 "is not supported. Score with its own forward, inside a FunctionSignal."
@@ -78,6 +72,13 @@ class Unembedding:
             picked[rows] = torch.where((here >= 0) & (here < width), found, picked[rows])
             total[rows] = torch.logaddexp(total[rows], block.logsumexp(1, keepdim=True))
         return picked - total
+
+    def next_log_probs(self, rows: Sequence[Row], edits: Sequence[Edit]) -> Floats:
+        """Of the token after each read, end to end. Each forward's states are reduced at once."""
+        targets = np.concatenate([row.ids[np.asarray(row.reads, int) + 1] for row in rows])[:, None]
+        site = self._engine.output
+        found = self._engine.run(rows, [site], edits=edits, reduce=lambda z, i: self.log_probs(z, targets[i]))
+        return found[site][:, 0].double().cpu().numpy()
 
     def greedy(self, states: Tensor) -> Tensor:
         """[n]: each state's likeliest token."""

@@ -13,6 +13,7 @@ from reward_lens.core import (
     Site,
     Trust,
 )
+from reward_lens.integrations import SignalReward
 from reward_lens.signals import (
     DenseRewardExtractor,
     FunctionSignal,
@@ -67,6 +68,17 @@ def test_dense_rewards_of_any_grader_sum_to_its_score(make, readout):
     signal, items = make(), [*ITEMS, ("Hi", "")]
     curves = DenseRewardExtractor(signal, readout=readout).dense_rewards(items).value.curves
     assert [curve.sum() for curve in curves] == near(values(signal, items, readout))
+
+
+def test_the_gate_leaves_no_trace_on_a_function_under_dense_rewards():
+    seen = []
+
+    def noting(completions):
+        seen.extend(completions)
+        return [len(c) for c in completions]
+
+    reward = SignalReward(DenseRewardExtractor(FunctionSignal(noting)))
+    assert reward(prompts=["q"] * 2, completions=["a", "bb"]) == [1, 2] and seen == ["a", "bb"]
 
 
 def test_each_mode_combines_members_standardised_on_the_reference(members):
