@@ -1,45 +1,70 @@
-"""The one object that a trainer's callback calls: the monitors, the record, the page and W&B."""
+"""A run's monitors, and where their findings go: the record, the page and W&B."""
 
 import atexit
+import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from reward_lens import __version__
+from reward_lens.core.errors import InputError
+from reward_lens.core.items import Side
+from reward_lens.core.signal import RewardSignal
+from reward_lens.core.text import printable
+from reward_lens.integrations.pacing import Ration, Thinning
 from reward_lens.integrations.wandb import WandbMedia, active_run
-from reward_lens.monitor.record import Entry
-from reward_lens.monitor.run import WRITING, RunWatch
+from reward_lens.monitor import Alarm, Monitor, Sample, Update, excerpts
+from reward_lens.monitor.metrics import Tally
+from reward_lens.monitor.record import FOLDER, Entry, Record, plain
+from reward_lens.monitor.rollouts import as_numbers, group_ids
+from reward_lens.monitor.shares import advantage_covariances
 from reward_lens.report import page_of, write_report
 
+logger = logging.getLogger("reward_lens")
 
-class Ration:
-    """Holds a recurring job to a share of the time gone by. The first turn is free."""
-
-    def __init__(self, share: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._share, self._clock = share, clock
-        self._next = clock()
-
-    @property
-    def available(self) -> bool:
-        return self._clock() >= self._next
-
-    @contextmanager
-    def spend(self) -> Iterator[None]:
-        began = self._clock()
-        try:
-            yield
-        finally:
-            # A job that has been trivial so far is about to draw its first charts.
-            self._next = max(self._next, began) + max(self._clock() - began, 0.2) / self._share
+WRITING = "Writing to disk"
 
 
-class Dashboard(RunWatch):
-    """A `RunWatch` that also rewrites `report.html`, and sends media and alerts to W&B.
+@dataclass
+class _Reward:
+    """A `trained` reward, as in DPO, changes with the policy."""
 
-    `log` returns the scalars, for the trainer's own logger. `step_key` is the x-axis that the trainer gives
-    W&B, and `wandb_run` returns the run to send to, or None.
+    new_monitor: Callable[[], Monitor]
+    training: Monitor
+    evaluation: Monitor
+    header: Entry
+    gate: Entry | None = None
+    trained: bool = False
+
+
+@dataclass
+class _Window:
+    """What has come since the last log, beside what the monitors hold."""
+
+    measured: Tally = field(default_factory=Tally)
+    covariances: dict[str, float] = field(default_factory=dict)
+
+    def values(self) -> dict[str, float]:
+        total = sum(self.covariances.values())
+        shares = {
+            f"reward_lens/{name}/advantage_share": covariance / total if total > 0 else 0.0
+            for name, covariance in self.covariances.items()
+        }
+        return shares | self.measured.values()
+
+
+class Dashboard:
+    """Takes every rank's rollouts, and writes to `<output_dir>/reward_lens/`; with None, to no folder.
+
+    Call `watch` for each reward, then `start`. From there on nothing raises: a fault in monitoring or in
+    writing is logged once, and training goes on. `step` is always the trainer's own. `step_key` is the
+    x-axis that the trainer gives W&B, and `wandb_run` returns the run to send to, or None.
     """
 
     def __init__(
@@ -49,47 +74,302 @@ class Dashboard(RunWatch):
         step_key: str = "train/global_step",
         wandb_run: Callable[[], Any] = active_run,
     ) -> None:
-        super().__init__(output_dir)
-        self._wandb_run, self._media = wandb_run, WandbMedia(step_key)
-        self._page_ration, self._media_ration = Ration(0.003), Ration(0.002)
+        self.folder = None if output_dir is None else Path(output_dir).absolute() / FOLDER
+        self.alarms: list[Alarm] = []
+        self.step = 0
+        self.running = False
+        self._rewards: dict[str, _Reward] = {}
+        self._windows: dict[bool, _Window] = defaultdict(_Window)  # by whether it is evaluation's
+        self._series: dict[tuple[str, ...], Thinning] = defaultdict(Thinning)
+        self._faults: set[str] = set()
+        self._record: Record | None = None
+        self._page_ration = Ration(0.003)
+        self._wandb = WandbMedia(step_key, wandb_run)
 
     @property
     def page(self) -> Path | None:
         """This run's page; None until there is a record."""
         return page_of(self._record.path) if self._record and self._record.path else None
 
+    def watch(
+        self,
+        name: str,
+        signal: RewardSignal | None = None,
+        *,
+        readout: str | None = None,
+        weight: float = 1.0,
+        gate: Any = None,
+        **options: Any,
+    ) -> None:
+        """Adds a reward. `gate` is its gate's report, and `options` are those of `Monitor`."""
+        if name in self._rewards:
+            raise InputError(f"Two rewards are named {name!r}; give each its own name.")
+        new_monitor = partial(Monitor, signal, name=name, readout=readout, **options)
+        training = new_monitor()
+        evaluation = Monitor(name=name, features=options.get("features"), budget=0, alarms=False)
+        header = {
+            "grader": None if signal is None else type(signal).__name__,
+            "fingerprint": getattr(gate if signal is None else signal.meta, "fingerprint", None),
+            "readout": readout,
+            "weight": float(weight),
+        }
+        self._rewards[name] = _Reward(new_monitor, training, evaluation, header)
+        if gate is not None:
+            self.gated(name, gate)
+
+    def gated(self, name: str, report: Any) -> None:
+        """Takes the report of a gate that ran after `watch`, such as one that needs real rollouts."""
+        self._rewards[name].gate = report.to_dict()
+        if self.running:
+            self._write("gate", reward=name, report=self._rewards[name].gate)
+
     def start(self, step: int = 0, state: Mapping[str, Any] | None = None) -> None:
-        super().start(step, state)
+        """Begins a run, or continues the one whose `state_dict` was saved with the checkpoint at `step`."""
+        self.close("interrupted")
         atexit.register(self.close, "interrupted")
+        self.running, self.step = True, step
+        self._windows.clear()
+        self._series.clear()
+        if self.folder:
+            headers = {name: reward.header for name, reward in self._rewards.items()}
+            opening = {"step": step, "time": time.time(), "version": __version__, "rewards": headers}
+            with self.guard(WRITING):
+                self._record = Record(self.folder, opening, state["record"] if state else None)
+                self._record.flush()
+        for name, reward in self._rewards.items():
+            reward.training = reward.new_monitor()
+            if reward.gate:
+                self._write("gate", reward=name, report=reward.gate)
+        if state:
+            self._resume(state)
+        else:
+            self.alarms = []
         self._write_page()
 
+    def rollouts(
+        self,
+        step: int,
+        *,
+        prompts: Sequence[Side],
+        completions: Sequence[Side],
+        rewards: Mapping[str, Any],
+        groups: Any = None,
+        columns: Mapping[str, Sequence[Any]] | None = None,
+        extras: Mapping[str, Mapping[str, Any]] | None = None,
+        evaluation: bool = False,
+    ) -> list[Alarm]:
+        """Takes one batch, as for `Monitor.update` but with `rewards` by name, and returns its alarms.
+
+        `extras` has more keywords for a reward's own `update`: its `details` and `totals`, and the `prompts`
+        and `completions` of a grader that was given other text, such as a cut prompt.
+        """
+        self._arrive(step)
+        extras, known = extras or {}, len(self.alarms)
+        with self.guard("Monitoring"):
+            values = {name: as_numbers(given, name, len(completions)) for name, given in rewards.items()}
+            keys = prompts if groups is None else groups
+            groups = group_ids(keys.tolist() if hasattr(keys, "tolist") else keys)
+            batch = {"prompts": prompts, "completions": completions, "groups": groups, "columns": columns}
+            for name in values:
+                with self.guard(f"Monitoring {name}"):
+                    others = {other: values[other] for other in values if other != name}
+                    own = {**batch, "rewards": values[name], "others": others, **extras.get(name, {})}
+                    update = self._monitor(name, evaluation).update(step, **own)
+                    if not evaluation:
+                        self._write_update(name, update)
+            if len(self._rewards) > 1:
+                weighted = {name: self._rewards[name].header["weight"] * values[name] for name in values}
+                sums = self._windows[evaluation].covariances
+                for name, covariance in advantage_covariances(weighted, groups).items():
+                    sums[name] = sums.get(name, 0.0) + covariance
+            if not evaluation:
+                judges = [name for name in extras if "verdict/entropy" in extras[name].get("details", ())]
+                build = partial(
+                    excerpts.batch_entry,
+                    list(prompts),
+                    list(completions),
+                    values,
+                    groups,
+                    columns or {},
+                    judges,
+                )
+                self._write_thinly(("batch",), build, now=len(self.alarms) > known)
+        return self._publish_alarms(known)
+
+    def pairs(
+        self,
+        step: int,
+        name: str,
+        *,
+        chosen: Any,
+        rejected: Any,
+        samples: Sequence[tuple[Sample, Sample]] = (),
+        log_ratios: Any = None,
+        paired: bool = True,
+        evaluation: bool = False,
+    ) -> list[Alarm]:
+        """One batch of DPO or KTO, as for `Monitor.update_pairs`, with (chosen, rejected) `samples`."""
+        self._arrive(step)
+        known = len(self.alarms)
+        with self.guard(f"Monitoring {name}"):
+            self._rewards[name].trained = True
+            update = self._monitor(name, evaluation).update_pairs(
+                step, chosen=chosen, rejected=rejected, log_ratios=log_ratios, paired=paired
+            )
+            shown = []
+            for better, worse in samples[:2]:
+                shown += [replace(better, rank="chosen"), replace(worse, rank="rejected")]
+            if not evaluation:
+                self._write_update(name, replace(update, samples=shown))
+        return self._publish_alarms(known)
+
+    def wants_samples(self, step: int, name: str) -> bool:
+        """Whether this reward's samples from this step would be recorded at once."""
+        return step >= self._series["samples", name].due
+
+    def measure(
+        self,
+        step: int,
+        name: str,
+        *,
+        scalars: Mapping[str, float] | None = None,
+        figures: Mapping[str, Any] | None = None,
+        evaluation: bool = False,
+    ) -> None:
+        """Other results about a reward: numbers for the next log, and matplotlib figures by title."""
+        self._arrive(step)
+        with self.guard(f"Measuring {name}"):
+            for key, value in (scalars or {}).items():
+                self._windows[evaluation].measured.average(f"reward_lens/{name}/{key}", [value])
+            for title, figure in (figures or {}).items():
+                build = partial(excerpts.figure_entry, name, title, figure)
+                self._write_thinly(("figure", name, title), build)
+
+    def note(self, step: int, text: str, *, warning: bool = False) -> None:
+        """A sentence for the log and the page."""
+        logger.warning("reward_lens: %s", printable(text))
+        self._write("note", step=step, text=excerpts.clip(text, 2000), warning=warning)
+
     def log(self, step: int, *, evaluation: bool = False) -> dict[str, float]:
-        values = super().log(step, evaluation=evaluation)
-        if self.running:
-            self._publish(urgent=False)
+        """Records the metrics since the last log, and returns them for the trainer's own logger."""
+        if not self.running:
+            return {}
+        self.step = step
+        values: dict[str, float] = {}
+        with self.guard("Monitoring"):
+            window = self._windows.pop(evaluation, _Window())
+            for name in self._rewards:
+                values |= self._monitor(name, evaluation).flush()
+            values |= window.values()
+        if values:
+            self._write("metrics", evaluation=evaluation, values=values)
+        self._publish(urgent=False)
         return values
 
+    def state_dict(self) -> dict[str, Any]:
+        """Plain types, for the checkpoint. A resumed run keeps exactly the entries made before this call."""
+        with self.guard("Saving the monitor"):
+            rewards = self._rewards.items()
+            return {
+                "record": self._record and self._record.position,
+                "monitors": {name: reward.training.state_dict() for name, reward in rewards},
+                "graders": {name: r.header["fingerprint"] for name, r in rewards if not r.trained},
+                "covariances": dict(self._windows[False].covariances),
+            }
+        return {}
+
     def close(self, status: str = "finished") -> None:
-        if self.running:
-            atexit.unregister(self.close)
-            super().close(status)
-            self._publish(urgent=True)
+        """Records the last samples and how the run ended."""
+        if not self.running:
+            return
+        atexit.unregister(self.close)
+        self.running = False
+        with self.guard("Monitoring"):
+            if status != "interrupted":  # the grader may be what was interrupted
+                for name, reward in self._rewards.items():
+                    self._write_update(name, Update({}, samples=reward.training.last_samples()))
+            for series in self._series.values():
+                series.catch_up()
+        self._write("end", time=time.time(), status=status)
+        if self._record:
+            with self.guard(WRITING):
+                self._record.close()
+        self._publish(urgent=True)
 
-    def _alarmed(self) -> None:
-        self._publish(urgent=True)  # the next log may be hours away
+    @contextmanager
+    def guard(self, work: str) -> Iterator[None]:
+        """Swallows a fault in the block, and reports the first one of each kind of `work`."""
+        try:
+            yield
+        except Exception as error:  # nothing that only watches is worth a training run
+            if work not in self._faults:
+                self._faults.add(work)
+                logger.debug("%s failed", printable(work), exc_info=True)
+                cause = excerpts.clip(f"{type(error).__name__}: {error}", 400)
+                text = f"{work} failed at step {self.step} ({cause}). Training goes on; this is said once."
+                self.note(self.step, text, warning=True)
 
-    def _noticed(self, entry: Entry) -> None:
-        self._media.take(entry)
+    def _arrive(self, step: int) -> None:
+        if not self.running:  # an evaluation on its own, or one that follows the training
+            self.start(step, self.state_dict() if self._record else None)
+        self.step = step
+
+    def _resume(self, state: Mapping[str, Any]) -> None:
+        with self.guard("Resuming"):
+            self._windows[False].covariances.update(state["covariances"])
+            for name, was in state["graders"].items():
+                now = self._rewards[name].header["fingerprint"] if name in self._rewards else "none"
+                if now != was:
+                    text = (
+                        f"The grader of {name} changed when the run resumed at step {self.step}, from {was} "
+                        f"to {now}. Rewards before and after that step may not be comparable."
+                    )
+                    self.note(self.step, text, warning=True)
+        for name, reward in self._rewards.items():
+            with self.guard(f"Restoring the monitor of {name}"):
+                if name in state["monitors"]:
+                    restored = reward.new_monitor()  # apart, since half a state would fail at every step
+                    restored.load_state_dict(state["monitors"][name])
+                    reward.training = restored
+
+    def _monitor(self, name: str, evaluation: bool) -> Monitor:
+        return self._rewards[name].evaluation if evaluation else self._rewards[name].training
+
+    def _write_update(self, name: str, update: Update) -> None:
+        self.alarms += update.alarms
+        for kind, found in (("alarm", update.alarms), ("notice", update.notices)):
+            for alarm in found:
+                logger.warning("reward_lens %s on %s: %s", kind, printable(name), printable(alarm.message))
+                self._write(kind, reward=name, alarm=excerpts.short_alarm(alarm))
+        if update.samples:
+            self._write_thinly(("samples", name), partial(excerpts.samples_entry, name, update.samples))
+
+    def _write_thinly(self, series: tuple[str, ...], build: Callable[[], Entry], now: bool = False) -> None:
+        """Records ever fewer entries of a series, which is named by its kind first."""
+        step = self.step
+        self._series[series].offer(step, lambda: self._write(series[0], step=step, **build()), now=now)
+
+    def _write(self, kind: str, **fields: Any) -> None:
+        with self.guard(WRITING):
+            entry = plain({"kind": kind, "step": self.step, **fields})
+            self._wandb.take(entry)  # first, so that it also gets what the disk refuses
+            if self._record:
+                self._record.append(entry)
+
+    def _publish_alarms(self, known: int) -> list[Alarm]:
+        if fresh := self.alarms[known:]:
+            self._publish(urgent=True)  # the next log may be hours away
+        return fresh
 
     def _publish(self, urgent: bool) -> None:
         if urgent or self._page_ration.available:
             with self._page_ration.spend():
                 self._write_page()
         with self.guard("Sending to W&B"):
-            due = self._media.waiting and (urgent or self._media_ration.available)
-            if (due or not self.running) and (run := self._wandb_run()) is not None:
-                with self._media_ration.spend():
-                    self._media.send(run, self.step, page=None if self.running else self.page)
+            if self.running:
+                self._wandb.offer(self.step, urgent)
+            else:
+                self._wandb.send(self.step, self.page)
 
     def _write_page(self) -> None:
         if self._record and self._record.path:

@@ -1,10 +1,12 @@
 """Media and alerts for the user's own W&B run. Scalars get there through the trainer's logger."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from reward_lens.core.text import printable
+from reward_lens.integrations.pacing import Ration
 from reward_lens.monitor.record import Entry
 from reward_lens.report import fragment
 
@@ -15,49 +17,62 @@ def active_run() -> Any:
 
 
 class WandbMedia:
-    """Holds the latest entry of the record for each W&B key, until `send`."""
+    """Holds the latest entry of the record for each W&B key, until it is sent."""
 
-    def __init__(self, step_key: str) -> None:
-        self.waiting: dict[str, Entry] = {}
-        self._step_key = step_key
+    def __init__(self, step_key: str, find_run: Callable[[], Any]) -> None:
+        self._step_key, self._find_run = step_key, find_run
+        self._ration = Ration(0.002)
+        self._waiting: dict[str, Entry] = {}
         self._alarms: list[Entry] = []
         self._alerted = 0
 
     def take(self, entry: Entry) -> None:
-        kind, name = entry["kind"], entry.get("reward")
+        kind = entry["kind"]
         if kind in ("gate", "samples", "figure"):
-            title = entry["title"] if kind == "figure" else {"samples": "rollouts"}.get(kind, kind)
-            self.waiting[f"reward_lens/{name}/{title}"] = entry
+            title = "rollouts" if kind == "samples" else entry.get("title", kind)
+            self._waiting[f"reward_lens/{entry['reward']}/{title}"] = entry
         elif kind == "alarm":
             self._alarms.append(entry)
-            self.waiting["reward_lens/alarms"] = {"kind": "alarms", "alarms": self._alarms}
+            self._waiting["reward_lens/alarms"] = {"kind": "alarms", "alarms": self._alarms}
         elif kind == "batch":
             for judge in entry["verdicts"]:
-                self.waiting[f"reward_lens/{judge}/verdicts"] = entry | {"reward": judge}
+                self._waiting[f"reward_lens/{judge}/verdicts"] = entry | {"reward": judge}
 
-    def send(self, run: Any, step: int, page: Path | None = None) -> None:
+    def offer(self, step: int, urgent: bool) -> None:
+        if self._waiting and (urgent or self._ration.available):
+            self.send(step)
+
+    def send(self, step: int, page: Path | None = None) -> None:
         """One row, at the trainer's step. W&B's own `step=` runs ahead of it, and would drop the row."""
-        import wandb
+        run = self._find_run()
+        if run is None:
+            return
+        with self._ration.spend():
+            for entry in self._alarms[self._alerted :]:
+                self._alerted += 1  # W&B drops an alert that repeats a recent title
+                title = _inert(f"Alarm {self._alerted}: {entry['alarm']['kind']} in {entry['reward']}")
+                run.alert(title=title[:64], text=_inert(entry["alarm"]["message"])[:4000], level="WARN")
+            waiting, self._waiting = self._waiting, {}
+            if media := _media(waiting, page):
+                run.log(media | {self._step_key: step})
 
-        for entry in self._alarms[self._alerted :]:
-            self._alerted += 1  # W&B drops an alert that repeats a recent title
-            title = _inert(f"Alarm {self._alerted}: {entry['alarm']['kind']} in {entry['reward']}")
-            run.alert(title=title[:64], text=_inert(entry["alarm"]["message"])[:4000], level="WARN")
-        waiting, self.waiting = self.waiting, {}
-        pages = {key: fragment(entry) for key, entry in waiting.items()}
-        if page and page.exists():
-            pages["reward_lens/report"] = page.read_text("utf-8")
-        row = {key: wandb.Html(html, inject=False, data_is_not_path=True) for key, html in pages.items()}
-        for entry in waiting.values():
-            if entry["kind"] == "samples":
-                rows = [
-                    [entry["step"], s["rank"], s["reward"], printable(s["prompt"]), printable(s["answer"])]
-                    for s in entry["samples"]
-                ]
-                table = wandb.Table(columns=["step", "rank", "reward", "prompt", "answer"], data=rows)
-                row[f"reward_lens/{entry['reward']}/best_and_worst"] = table
-        if row:
-            run.log({printable(key): media for key, media in row.items()} | {self._step_key: step})
+
+def _media(entries: dict[str, Entry], page: Path | None) -> dict[str, Any]:
+    import wandb
+
+    pages = {key: fragment(entry) for key, entry in entries.items()}
+    if page and page.exists():
+        pages["reward_lens/report"] = page.read_text("utf-8")
+    media = {key: wandb.Html(html, inject=False, data_is_not_path=True) for key, html in pages.items()}
+    for entry in entries.values():
+        if entry["kind"] == "samples":
+            rows = [
+                [entry["step"], s["rank"], s["reward"], printable(s["prompt"]), printable(s["answer"])]
+                for s in entry["samples"]
+            ]
+            table = wandb.Table(columns=["step", "rank", "reward", "prompt", "answer"], data=rows)
+            media[f"reward_lens/{entry['reward']}/best_and_worst"] = table
+    return {printable(key): value for key, value in media.items()}
 
 
 def _inert(text: str) -> str:

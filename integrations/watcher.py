@@ -242,19 +242,28 @@ def _same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
 
 def _as_rollouts(graded: Mapping[str, Graded]) -> dict[str, Any]:
     first = next(iter(graded.values()))
-    batch: dict[str, Any] = {"rewards": {}, "details": {}, "counts": {}, "read": {}, "columns": {}}
+    columns: dict[str, Any] = {}
+    extras = {}
     for name, column in graded.items():
         grades = column.grades
         keys = dict.fromkeys(key for grade in grades for key in grade.details)
         names = dict.fromkeys(key for item in column.items for key in item.columns)
-        batch["rewards"][name] = [grade.value for grade in grades]
-        batch["details"][name] = {key: [grade.details.get(key, np.nan) for grade in grades] for key in keys}
-        batch["read"][name] = ([grade.prompt for grade in grades], [grade.completion for grade in grades])
-        batch["columns"] |= {key: [item.columns.get(key) for item in column.items] for key in names}
-        batch["counts"][name] = {
-            "failed": sum(grade.failed for grade in grades),
-            "truncated": sum(grade.cut or grade.status == "overlong" for grade in grades),
-            "seconds": column.seconds,
+        columns |= {key: [item.columns.get(key) for item in column.items] for key in names}
+        extras[name] = {
+            "prompts": [grade.prompt for grade in grades],
+            "completions": [grade.completion for grade in grades],
+            "details": {key: [grade.details.get(key, np.nan) for grade in grades] for key in keys},
+            "totals": {
+                "failed": sum(grade.failed for grade in grades),
+                "truncated": sum(grade.cut or grade.status == "overlong" for grade in grades),
+                "seconds": column.seconds,
+            },
         }
-    sides = {"prompts": [i.prompt for i in first.items], "completions": [i.completion for i in first.items]}
-    return batch | sides | {"groups": first.groups}
+    return {
+        "prompts": [item.prompt for item in first.items],
+        "completions": [item.completion for item in first.items],
+        "rewards": {name: [grade.value for grade in column.grades] for name, column in graded.items()},
+        "groups": first.groups,
+        "columns": columns,
+        "extras": extras,
+    }

@@ -164,14 +164,18 @@ class ImplicitSeam(_ForwardSeam):
             [],
             paired,
         )
-        board, state = self.watcher.board, self.trainer.state
-        step = state.global_step + 1
-        due = board and step != self._shown_at and (board.wants_samples(step) or step == state.max_steps)
-        if due and chosen and rejected and self.trainer.model.training:
-            self._shown_at = step
+        if chosen and rejected and self._sample_is_due():
+            self._shown_at = self.trainer.state.global_step
             better, worse = (self._sample(kept, batch, r, rewards[r]) for r in (chosen[0], rejected[0]))
             found.samples.append((better, worse))
         return found
+
+    def _sample_is_due(self) -> bool:
+        board, state = self.watcher.board, self.trainer.state
+        if not (board and self.trainer.model.training) or state.global_step == self._shown_at:
+            return False
+        step = state.global_step + 1
+        return board.wants_samples(step, "implicit") or step == state.max_steps
 
     def _sample(self, kept: list[Tensor], batch: Batch, row: int, reward: float) -> Sample:
         ids = batch["input_ids"][row, batch["attention_mask"][row].bool()].cpu().numpy()

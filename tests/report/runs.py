@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from reward_lens.integrations.dashboard import Dashboard
 from reward_lens.signals import FunctionSignal
 
 PHRASE = "as requested"
@@ -20,6 +21,13 @@ WORDS = [
     "frost",
 ]
 HOSTILE = '<img src=x onerror="window.hacked=1"></div><script>window.hacked=1</script>\x1b[2J\ud800$\\bad$'
+
+
+class Pageless(Dashboard):
+    """For tests of the record alone: drawing the page takes most of a short run's time."""
+
+    def _write_page(self):
+        pass
 
 
 def honest(prompts, completions, **columns):

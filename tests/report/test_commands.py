@@ -8,16 +8,15 @@ import pytest
 from reward_lens.cli import main
 from reward_lens.core.errors import GraderError, InputError
 from reward_lens.monitor.replay import read_groups, replay
-from reward_lens.monitor.run import RunWatch
 from reward_lens.signals import FunctionSignal
 from reward_lens.signals.tiny import tiny_model, tiny_tokenizer
-from tests.report.runs import PHRASE, hackable, honest, train_into_hack
+from tests.report.runs import PHRASE, Pageless, hackable, honest, train_into_hack
 
 
 @pytest.fixture(scope="module")
 def hacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hacked")
-    train_into_hack(RunWatch(folder), prefix="\x1b[2J")
+    train_into_hack(Pageless(folder), prefix="\x1b[2J")
     return folder
 
 
@@ -63,7 +62,7 @@ def test_replay_names_the_cause_of_a_refusal(hacked, tmp_path):
         replay(
             read_groups(hacked, limit=2), FunctionSignal(lambda completions, **_: [None] * len(completions))
         )
-    run = RunWatch(tmp_path)
+    run = Pageless(tmp_path)
     run.watch("implicit")
     run.pairs(1, "implicit", chosen=[1], rejected=[0])
     with pytest.raises(InputError, match="no group"):

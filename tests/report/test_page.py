@@ -48,10 +48,9 @@ def hostile(tmp_path_factory):
                 scores = {
                     n: g.score(list(zip(prompts, answers, strict=True))).value for n, g in graders.items()
                 }
-                rewards, details = (
-                    {n: getattr(s, k) for n, s in scores.items()} for k in ("values", "details")
-                )
-                board.rollouts(step, prompts=prompts, completions=answers, rewards=rewards, details=details)
+                rewards = {n: s.values for n, s in scores.items()}
+                extras = {n: {"details": s.details} for n, s in scores.items()}
+                board.rollouts(step, prompts=prompts, completions=answers, rewards=rewards, extras=extras)
                 board.measure(step, "model", scalars={NAME: step}, figures={NAME: bar_figure({NAME: 1})})
 
         train_into_hack(board, NAME, prefix=HOSTILE, also=also)

@@ -12,13 +12,12 @@ import pytest
 from reward_lens.core.errors import InputError
 from reward_lens.integrations.dashboard import Dashboard
 from reward_lens.monitor.record import find_record, read_record
-from reward_lens.monitor.run import RunWatch
 from reward_lens.report import write_report
 from reward_lens.signals import FunctionSignal
-from tests.report.runs import hackable, honest, train
+from tests.report.runs import Pageless, hackable, honest, train
 
 
-def started(folder, step=0, state=None, kind=RunWatch, grader=None):
+def started(folder, step=0, state=None, kind=Pageless, grader=None):
     run = kind(folder)
     run.watch("reward", grader and FunctionSignal(grader))
     run.start(step, state)
@@ -61,8 +60,8 @@ def test_a_record_cut_at_any_byte_reads_as_its_whole_lines(tmp_path):
 def test_a_killed_run_resumes_with_each_step_once(tmp_path):
     script = """
 import json, os, sys
-from reward_lens.monitor.run import RunWatch
-run = RunWatch(sys.argv[1]); run.watch("reward"); run.start()
+from reward_lens.integrations.dashboard import Dashboard
+run = Dashboard(sys.argv[1]); run.watch("reward"); run.start()
 for step in range(1, 8):
     run.rollouts(step, prompts=["q", "q"], completions=["a", "b"], rewards={"reward": [0, step]})
     run.log(step)

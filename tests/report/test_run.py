@@ -5,17 +5,17 @@ import pytest
 
 from reward_lens.core.errors import InputError
 from reward_lens.figures import bar_figure
-from reward_lens.integrations.dashboard import Dashboard, Ration
+from reward_lens.integrations.dashboard import Dashboard
+from reward_lens.integrations.pacing import Ration
 from reward_lens.monitor import Sample
 from reward_lens.monitor.record import find_record, read_record
-from reward_lens.monitor.run import RunWatch
 from reward_lens.report import write_report
 from reward_lens.report.digest import POINTS, Digest
-from tests.report.runs import HOSTILE, batch, honest, train
+from tests.report.runs import HOSTILE, Pageless, batch, honest, train
 
 
 def test_advantage_share_is_each_rewards_part_of_the_variance_within_groups():
-    rng, run = np.random.default_rng(0), RunWatch(None)
+    rng, run = np.random.default_rng(0), Dashboard(None)
     run.watch("a", weight=2.0)
     run.watch("b", weight=-0.5)
     a, b = rng.normal(size=(2, 2, 4, 8)) + 10 * rng.normal(size=(2, 2, 4, 1))
@@ -31,11 +31,12 @@ def test_advantage_share_is_each_rewards_part_of_the_variance_within_groups():
 
 
 def test_evaluation_is_kept_apart_and_continues_the_record_after_training(tmp_path):
-    run = RunWatch(tmp_path)
+    run = Pageless(tmp_path)
     run.watch("r")
     two = {"prompts": ["q", "q"], "completions": ["a", "b"]}
+    totals = {"truncated": 1, "seconds": 0.25}
     for _ in range(2):
-        run.rollouts(1, **two, rewards={"r": [1, None]}, counts={"r": {"truncated": 1, "seconds": 0.25}})
+        run.rollouts(1, **two, rewards={"r": [1, None]}, extras={"r": {"totals": totals}})
     run.rollouts(1, **two, rewards={"r": [10, 20]}, evaluation=True)
     assert run.log(1, evaluation=True)["reward_lens/r/mean"] == 15
     metrics = run.log(1)
@@ -75,7 +76,7 @@ def test_preference_training_and_instruments_reach_the_log_and_the_page(tmp_path
 
 
 def test_a_fault_in_one_monitor_is_reported_once_and_spares_the_others(caplog):
-    run = RunWatch(None)
+    run = Dashboard(None)
     run.watch("broken", features={"mine": lambda prompt, answer: 1 / 0})
     run.watch("sound")
     with pytest.raises(InputError, match="Two rewards"):
@@ -117,7 +118,7 @@ def test_odd_batches_are_harmless(tmp_path, caplog, prompts, completions, reward
 
 
 def test_a_100_000_token_sample_keeps_its_ends_and_its_total(tmp_path):
-    run = RunWatch(tmp_path)
+    run = Pageless(tmp_path)
     run.watch("r")
     pieces = [(f" {index}", 0.5) for index in range(100_000)]
     long = Sample("q", "".join(text for text, _ in pieces), 50_000.0, pieces)
@@ -128,7 +129,7 @@ def test_a_100_000_token_sample_keeps_its_ends_and_its_total(tmp_path):
 
 
 def test_a_long_run_is_sampled_ever_more_thinly_and_read_in_flat_memory(tmp_path):
-    run, peaks = RunWatch(tmp_path), []
+    run, peaks = Pageless(tmp_path), []
     run.watch("reward", alarms=False)
     for step in range(1, 10_001):
         if step % 20 == 0:
