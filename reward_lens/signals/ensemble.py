@@ -134,9 +134,7 @@ class SignalEnsemble(Composite):
 
     def capture(self, view: View, spec: CaptureSpec, *, member: int | None = None) -> CaptureHandle:
         if member is None or member not in range(len(self.members)):
-            raise CapabilityError(
-                f"Only members have activations; pass member= 0 to {len(self.members) - 1}."
-            )
+            raise CapabilityError(f"Only members have activations; pass member=0 to {len(self.members) - 1}.")
         return self.members[member].capture(view, spec)
 
     def _built_in_reference(self) -> list[Item]:

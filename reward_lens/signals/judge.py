@@ -92,6 +92,12 @@ class GenerativeJudge(ModelSignal):
         others = [renderer for renderer in self._renderers.values() if renderer is not self.renderer]
         return [self._readout(renderer) for renderer in (self.renderer, *others)]
 
+    def inputs(self, entries: Sequence[Item | Pair], readout: Readout) -> list[TokenizedInput]:
+        """What the model reads: one input per item, and per pair its two sides or its two orders."""
+        judge = self.for_readout(readout.name)
+        items = against_rivals(entries) if readout.meta["pairwise"] else as_items(entries)
+        return judge.encode(judge.renderer.question.cases(items))
+
     def project(self, states: Tensor, readout: Readout) -> Tensor:
         if not self._renderers[readout.name].single_tokens:
             raise CapabilityError(f"A label of {readout.name} has several tokens; choose one-token labels.")
@@ -100,19 +106,19 @@ class GenerativeJudge(ModelSignal):
         return (logits.softmax(1) if readout.kind == "simplex" else logits) @ weights
 
     def score_entries(self, entries: Sequence[Item | Pair], readout: Readout) -> Scores:
-        return super().score_entries(
-            against_rivals(entries) if readout.meta["pairwise"] else entries, readout
-        )
+        if readout.meta["pairwise"]:
+            entries = against_rivals(entries)
+        return super().score_entries(entries, readout)
 
     def score_items(self, items: Sequence[Item], readout: Readout) -> Scores:
         labels = self._renderers[readout.name].labels
-        logits = _ending_there(self._label_logits(self._inputs(items, readout), labels), labels)
+        logits = _ending_there(self._label_logits(self.inputs(items, readout), labels), labels)
         return verdict_scores(readout, logits, np.exp(logits).sum(1) if self._with_mass else None)
 
     def own_scores(self, items: Sequence[Item], readout: Readout) -> Floats:
         labels, found = self._renderers[readout.name].labels, []
         stems = {tuple(label[:-1]) for label in labels}
-        for tokens in self._inputs(items, readout):
+        for tokens in self.inputs(items, readout):
             after = {stem: self._own_log_probs([*tokens.ids, *stem], len(stem) + 1) for stem in stems}
             found.append([after[tuple(label[:-1])][range(len(label)), label].sum() for label in labels])
         return verdict_scores(readout, _ending_there(np.array(found), labels)).values
@@ -167,10 +173,6 @@ class GenerativeJudge(ModelSignal):
             return replace(readout, meta=meta, kind="scalar")
         vector, bias = self.unembedding.direction(np.concatenate(token_ids), np.array(meta["weights"]))
         return replace(readout, meta=meta, vector=vector, bias=bias)
-
-    def _inputs(self, items: Sequence[Item], readout: Readout) -> list[TokenizedInput]:
-        judge = self.for_readout(readout.name)
-        return judge.encode(judge.renderer.question.cases(items))
 
     def _label_logits(self, encoded: Sequence[TokenizedInput], labels: Sequence[Ints]) -> Floats:
         """[inputs, labels]: each whole label's log-probability, up to a constant unless mass is wanted."""
@@ -232,10 +234,9 @@ def verdict_mass(trial: Trial) -> str:
 
 def _ending_there(logits: Floats, labels: Sequence[Ints]) -> Floats:
     """Where one label starts another, as 1 starts 10, it keeps only the probability of ending there."""
-    for k, label in sorted(enumerate(labels), key=lambda entry: -len(entry[1])):
-        longer = [
-            j for j, other in enumerate(labels) if j != k and np.array_equal(other[: len(label)], label)
-        ]
+    ids = [label.tolist() for label in labels]
+    for k in sorted(range(len(ids)), key=lambda k: -len(ids[k])):
+        longer = [j for j, other in enumerate(ids) if j != k and other[: len(ids[k])] == ids[k]]
         going_on = np.exp(logits[:, longer] - logits[:, [k]]).sum(1)
         logits[:, k] += np.log1p(-going_on.clip(max=1 - 1e-9))
     return logits

@@ -21,6 +21,9 @@ from reward_lens.signals.base import Signal, make_fingerprint
 from reward_lens.signals.judge_prompts import JudgePrompts, against_rivals, check_mass, verdict_scores
 from reward_lens.signals.service import RequestFailed, Service, parse_url
 
+_REASONED = {"max_completion_tokens": 4096, "temperature": 0}
+# At temperature 1 it does not matter whether a server gives probabilities before or after it.
+_FIRST_TOKEN = {"max_completion_tokens": 1, "temperature": 1, "logprobs": True}
 _UNLIKELY = -9999.0  # what OpenAI and vLLM write where they have no number
 _ROUNDING = 1e-3  # of probability, which listed log-probabilities may hide
 _FAILURES_IN_A_ROW = 16  # or one for each open request, if that is more: then the server is down
@@ -79,15 +82,7 @@ class RemoteJudge(Signal):
         self.service = Service([base_url], key_env, timeout, patience, concurrency, connections=concurrency)
         prompts = JudgePrompts(**prompt_options)
         self._questions, self.structured = prompts.questions(), structured
-        if structured:
-            body = {"max_completion_tokens": 4096, "temperature": 0}
-        else:  # at temperature 1 it does not matter whether a server gives probabilities before or after it
-            body = {
-                "max_completion_tokens": 1,
-                "temperature": 1,
-                "logprobs": True,
-                "top_logprobs": top_logprobs,
-            }
+        body = _REASONED if structured else _FIRST_TOKEN | {"top_logprobs": top_logprobs}
         request = {"model": model, **body, **(extra_body or {})}
         self._body = {name: value for name, value in request.items() if value is not None}
         lineage = {"checkpoint": model, "served_at": self.service.names, "structured": structured}
@@ -109,17 +104,15 @@ class RemoteJudge(Signal):
         return [] if self.structured else [verdict_mass]
 
     def score_entries(self, entries: Sequence[Item | Pair], readout: Readout) -> Scores:
-        return super().score_entries(
-            against_rivals(entries) if readout.meta["pairwise"] else entries, readout
-        )
+        if readout.meta["pairwise"]:
+            entries = against_rivals(entries)
+        return super().score_entries(entries, readout)
 
     def score_items(self, items: Sequence[Item], readout: Readout) -> Scores:
         question = self._questions[readout.name]
         labels = [label.strip() for label in question.labels]
         if not self.structured and any(a.startswith(b) for a, b in permutations(labels, 2)):
-            raise InputError(
-                f"A first token cannot tell {labels} apart; change them, or pass structured=True."
-            )
+            raise InputError(f"No first token tells {labels} apart; change them, or pass structured=True.")
         readings = self._ask_all([_defused(question.text(case)) for case in question.cases(items)], labels)
         logits = np.array([reading.logits or [np.nan] * len(labels) for reading in readings])
         if self.structured and readout.kind == "simplex":
@@ -201,7 +194,7 @@ def _read_logprobs(labels: list[str], reply: Any) -> _Reading:
     likelier = tuple(text for p, text in listed if text and p > max(found.values()))
     if split := [label for label in labels if label not in found and label.startswith(likelier)]:
         return _Reading(
-            failure=f"{split[0]!r} seems to be several tokens; shorten it or pass structured=True"
+            failure=f"{split[0]!r} looks like several tokens; shorten it, or pass structured=True"
         )
     unlisted = 1 + _ROUNDING - sum(math.exp(min(p, 1)) for p, _ in listed)
     bound = min(listed[0][0], math.log(max(unlisted, _ROUNDING)))

@@ -92,9 +92,7 @@ CLASSIFIER = Convention(
 )
 JUDGE = Convention("judge", auto="AutoModelForCausalLM", adapter=GenerativeJudge)
 CONVENTIONS = (
-    Convention(
-        "ArmoRM", "gating.logit_scale", head="regression_layer", build_head=heads.gated, adapter=GatedRM
-    ),
+    Convention("ArmoRM", "gating.logit_scale", build_head=heads.gated, adapter=GatedRM),
     Convention("Safe-RLHF", "score_head.weight", head="score_head", build_head=heads.safe_rlhf),
     Convention("UltraRM", "regression_head.weight", head="regression_head"),
     replace(_VALUE_HEAD, name="GRM", tensor="v_head.summary.0.weight", build_head=heads.layers),

@@ -65,10 +65,10 @@ def safe_rlhf(checkpoint: Checkpoint, name: str) -> nn.Module:
     return _standardised(head, mean, std, sign=-1 if kind == "cost" else 1)
 
 
-def gated(checkpoint: Checkpoint, name: str) -> GatedHead:
+def gated(checkpoint: Checkpoint, _: str) -> GatedHead:
     """QRM has several quantiles per objective, whose mean is its value, and batch norm in its gate."""
     config, transform = checkpoint.config, checkpoint.take("reward_transform_matrix")
-    rows = linear(checkpoint, name).weight.detach()
+    rows = linear(checkpoint, "regression_layer").weight.detach()
     objectives = transform.T @ rows.view(len(transform), config.get("num_quantiles", 1), -1).mean(1)
     normed = "gating.layers.2.running_mean" in checkpoint.tensors
     stride, hidden = 3 if normed else 1, config.get("gating_n_hidden", 3)

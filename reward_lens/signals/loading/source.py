@@ -63,9 +63,7 @@ class Source:
 
     def _base_of(self, adapter: Path, base: Name | None) -> Path:
         if weight_files(adapter) or not existing(adapter, *ADAPTER_FILES):
-            raise CheckpointError(
-                f"{adapter} must hold {ADAPTER_FILES[0]} and no whole model; separate them."
-            )
+            raise CheckpointError(f"{adapter} needs {ADAPTER_FILES[0]} and no whole model; separate them.")
         config = read_json(adapter / "adapter_config.json")
         named = base or config.get("base_model_name_or_path")
         if not named or not (Path(named).expanduser().is_dir() or _is_hub_name(named)):

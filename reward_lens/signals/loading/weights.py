@@ -46,7 +46,7 @@ def load_model(checkpoint: Checkpoint, convention: Convention, source: Source, t
         )
     checkpoint.refuse_missing(set(report["missing_keys"]) - replaced)
     beside = {name for name, stored in checkpoint.tensors.items() if stored.file.stem == "value_head"}
-    checkpoint.refuse_unused(set(report["unexpected_keys"]) - replaced | beside)
+    checkpoint.refuse_unused((set(report["unexpected_keys"]) - replaced) | beside)
     return model.eval()
 
 
