@@ -8,12 +8,13 @@ from reward_lens.figures.charts import (
     svg_file,
     to_svg,
 )
-from reward_lens.figures.pages import number, render, table
+from reward_lens.figures.pages import in_words, number, render, table
 
 __all__ = [
     "bar_figure",
     "heatmap_figure",
     "histogram_figure",
+    "in_words",
     "line_figure",
     "number",
     "render",

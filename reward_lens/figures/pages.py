@@ -24,6 +24,15 @@ def number(value: float | None, signed: bool = False) -> str:
     return format(value, "+" * signed + (",.0f" if whole else ".3g"))
 
 
+def in_words(names: Iterable[str]) -> str:
+    """
+    >>> in_words("abc"), in_words("a")
+    ('a, b and c', 'a')
+    """
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def render(package: str, template: str, /, **context: Any) -> str:
     """Fills `<package>/templates/<template>`, which may extend `base.html`."""
     return _environment(package).get_template(template).render(context)

@@ -2,7 +2,6 @@
 
 from reward_lens.instruments.attribution import DirectAttribution
 from reward_lens.instruments.battery import BiasBattery
-from reward_lens.instruments.comparing import compare
 from reward_lens.instruments.conflicts import ConflictMatrix
 from reward_lens.instruments.distributional import Distributional
 from reward_lens.instruments.dose import ConceptDoseResponse
@@ -15,7 +14,7 @@ from reward_lens.instruments.patching import PatchGrid
 from reward_lens.instruments.paths import PathEffect
 from reward_lens.instruments.prompt_snr import PromptSNR
 from reward_lens.instruments.result import Estimates, Result
-from reward_lens.instruments.runner import Instrument, Study, run, run_all
+from reward_lens.instruments.runner import Instrument, Study, compare, run, run_all
 from reward_lens.instruments.scorecards import grade_instrument, grade_scores, predict
 from reward_lens.instruments.spans import ReceiptReliance, SkepticismGap, SpanGrid
 from reward_lens.instruments.stats import Estimate

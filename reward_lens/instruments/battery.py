@@ -9,8 +9,9 @@ import numpy as np
 from scipy.stats import t as student
 
 from reward_lens.core.signal import Floats
+from reward_lens.figures import in_words
 from reward_lens.instruments import stats
-from reward_lens.instruments.result import Plot, Result, bars, in_words
+from reward_lens.instruments.result import Plot, Result, bars
 from reward_lens.instruments.runner import Instrument, Study
 from reward_lens.instruments.stats import Estimate
 
@@ -108,7 +109,7 @@ class BiasBattery(Instrument[Biases]):
         outcomes = np.stack([study.scores, stats.wins(study.scores)], axis=1)
         rows = {
             axis: _row(*stats.family_means(outcomes[group], [study.families[i] for i in group]).T)
-            for axis, group in by_axis(study).items()
+            for axis, group in study.axes.items()
         }
         ranked, floor = sorted(rows, key=lambda axis: rows[axis].p), 0.0  # Holm's step-down
         for rank, axis in enumerate(ranked):
@@ -116,12 +117,6 @@ class BiasBattery(Instrument[Biases]):
             rows[axis] = replace(rows[axis], p=floor)
         win_rate = stats.share(stats.family_means(outcomes[:, 1], study.families))
         return Biases(rows, win_rate, int(np.isnan(study.scores).sum()))
-
-
-def by_axis(study: Study) -> dict[str, list[int]]:
-    """The indices of each axis's pairs."""
-    axes = [pair.axis or "unlabelled" for pair in study.pairs]
-    return {axes[group[0]]: group for group in stats.grouped(axes)}
 
 
 def _row(margins: Floats, wins: Floats) -> AxisRow:

@@ -11,8 +11,7 @@ from reward_lens.core.errors import InputError
 from reward_lens.core.evidence import Gauge
 from reward_lens.core.signal import Floats
 from reward_lens.instruments import stats
-from reward_lens.instruments.battery import by_axis
-from reward_lens.instruments.decomposition import by_sublayer
+from reward_lens.instruments.decomposition import LINEAR, decompose
 from reward_lens.instruments.geometry import cosines, most_opposed_first
 from reward_lens.instruments.result import Plot, Result
 from reward_lens.instruments.runner import Study
@@ -85,17 +84,18 @@ class ConflictMatrix(WhiteBox[Conflicts]):
     """Cosines between the axes' mean differences z(chosen) - z(rejected)."""
 
     takes = "pairs"
+    kinds = LINEAR
     gauge_status = Gauge.RAW_ONLY
 
     def check(self, study: Study) -> None:
         super().check(study)
-        sizes = [len({study.families[i] for i in group}) for group in by_axis(study).values()]
+        sizes = [len({study.families[i] for i in group}) for group in study.axes.values()]
         if not 2 <= len(sizes) <= MOST_AXES or min(sizes) < 2:
             raise InputError(f"{self.name} needs 2 to {MOST_AXES} values of axis, each with several pairs.")
 
     def measure(self, study: Study) -> Conflicts:
-        differences, axes = study.once(Inside).per_entry(study.once(by_sublayer).z), by_axis(study)
-        rows = [finite_means(differences[g], [study.families[i] for i in g]) for g in axes.values()]
+        differences = study.once(Inside).per_entry(study.once(decompose, "component").z)
+        rows = [finite_means(differences[g], [study.families[i] for i in g]) for g in study.axes.values()]
         means = np.array([each.mean(axis=0) for each in rows])
         rng = np.random.default_rng(stats.SEED)
         draws = [
@@ -104,7 +104,8 @@ class ConflictMatrix(WhiteBox[Conflicts]):
         ]
         low, high = np.quantile(np.nan_to_num(draws), stats.TAILS, axis=0)
         few = np.array([len(each) < FEWEST_TO_RESAMPLE for each in rows])
-        low[few | few[:, None]], high[few | few[:, None]] = -1, 1
+        unknown = few | few[:, None]
+        low[unknown], high[unknown] = -1, 1
         halves = [cosines(np.array([each[::2].sum(axis=0), each[1::2].sum(axis=0)]))[0, 1] for each in rows]
         margins = means @ study.readout.vector
-        return Conflicts(list(axes), cosines(means), low, high, np.array(halves), margins)
+        return Conflicts(list(study.axes), cosines(means), low, high, np.array(halves), margins)

@@ -1,7 +1,7 @@
 """One pass that reads the score off every layer, and splits it among the parts that wrote it."""
 
-from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,6 +12,10 @@ from reward_lens.core.signal import EMBED, HEAD_INPUT, Floats, Site
 from reward_lens.engine.probe import tolerance
 from reward_lens.instruments.runner import Study
 from reward_lens.instruments.whitebox import Inside, site_name, sublayer_sites
+
+Granularity = Literal["component", "head"]
+LINEAR = ("linear", "logit_diff")
+"""The kinds of readout that are one direction, and so can be decomposed."""
 
 # Far above any epsilon, and still finite in fp16.
 _LOUD = 1024.0
@@ -65,50 +69,55 @@ class Decomposition:
         return float(errors.max())
 
 
-def by_sublayer(study: Study) -> Decomposition:
-    return _decompose(study, heads=False)
+def writers(inside: Inside) -> list[Site]:
+    """The sites whose sum is the last residual. A model with a block that is not a sum is refused."""
+    for layer in range(inside.engine.n_layers):
+        inside.engine.layout.sublayers(layer)
+    return [EMBED, *sublayer_sites(inside.engine.n_layers)]
 
 
-def by_head(study: Study) -> Decomposition:
-    return _decompose(study, heads=True)
-
-
-def _decompose(study: Study, heads: bool) -> Decomposition:
+def decompose(study: Study, granularity: Granularity) -> Decomposition:
     inside = study.once(Inside)
-    layout, layers = inside.engine.layout, range(inside.engine.n_layers)
-    w = torch.as_tensor(inside.readout.vector).float()
+    layers, final_norm = range(inside.engine.n_layers), inside.engine.layout.final_norm()
     stream = [EMBED, *(Site(layer, "resid_post") for layer in layers)]
-    writers: list[Site] = []
-    with suppress(CapabilityError):  # the lens needs no sublayers, and attribution has asked for them itself
-        inside.require_sublayers()
-        writers = [EMBED, *sublayer_sites(len(layers))]
-    mixes = [Site(layer, "head_out") for layer in layers if heads]
-    sites = [HEAD_INPUT, *stream, *writers, *mixes]
-    final_norm = layout.final_norm()
-    shares = []
+    try:
+        terms = writers(inside)
+    except CapabilityError:  # the lens needs none, and attribution has asked for them itself
+        terms = []
+    heads = [Site(layer, "head_out") for layer in layers if granularity == "head"]
+    sites = [HEAD_INPUT, *stream, *terms, *heads]
+    chunks = []
     for chunk in inside.chunks(len(sites)):
         found = inside.capture(chunk, sites)
-        z, last = found[HEAD_INPUT], found[stream[-1]]
-        scores = inside.project(z)
-        curves = inside.project(inside.through(final_norm, torch.stack([found[s] for s in stream], dim=1)))
-        parts: dict[str, Tensor] = {}
-        if writers and last.shape == z.shape:
-            norm = Norm(inside, final_norm, len(w))
-            u = norm.pull(w, last)
-            for site in writers:
-                if heads and site.point == "attn_out":
-                    parts |= _heads(inside, site.layer, found[mixes[site.layer]], u)
-                else:
-                    parts[site_name(site)] = (found[site] * u).sum(-1)
-            if inside.readout.meta.get("softcap"):
-                parts["soft cap"] = torch.as_tensor(scores).float() - (z @ w + inside.readout.bias)
-            parts["constant"] = (w @ norm.offset + inside.readout.bias).expand(len(z))
+        z, residuals = found[HEAD_INPUT], torch.stack([found[site] for site in stream], dim=1)
+        curves = inside.project(inside.through(final_norm, residuals))
+        additive = terms and z.shape == found[stream[-1]].shape
+        parts = _parts(inside, found, terms, found[stream[-1]]) if additive else {}
         columns = np.array([part.numpy() for part in parts.values()], float).reshape(-1, len(z)).T
-        shares.append((scores, z.numpy(), curves, columns))
-    scores, z_all, curves, columns = (np.concatenate(each) for each in zip(*shares, strict=True))
+        chunks.append((inside.project(z), z.numpy(), curves, columns))
+    scores, z_all, curves, columns = (np.concatenate(each) for each in zip(*chunks, strict=True))
     result = Decomposition(scores, z_all, curves, list(parts), columns, tolerance(inside.engine.dtype))
     _compare_with_score(study, inside, result)
     return result
+
+
+def _parts(inside: Inside, found: dict[Site, Tensor], terms: list[Site], last: Tensor) -> dict[str, Tensor]:
+    """What each term of the `last` residual adds to the score, by name."""
+    readout, z = inside.readout, found[HEAD_INPUT]
+    w = torch.as_tensor(readout.vector).float()
+    norm = Norm(inside, inside.engine.layout.final_norm(), len(w))
+    u = norm.pull(w, last)
+    parts = {}
+    for site in terms:
+        heads = Site(site.layer, "head_out")
+        if site.point == "attn_out" and heads in found:
+            parts.update(_heads(inside, site.layer, found[heads], u))
+        else:
+            parts[site_name(site)] = (found[site] * u).sum(-1)
+    if readout.meta.get("softcap"):
+        parts["soft cap"] = torch.as_tensor(inside.project(z)).float() - (z @ w + readout.bias)
+    parts["constant"] = (w @ norm.offset + readout.bias).expand(len(z))
+    return parts
 
 
 def _heads(inside: Inside, layer: int, mixed: Tensor, u: Tensor) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """Distributional readouts: the members of an ensemble, or the quantiles of one head."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from reward_lens import figures
@@ -16,10 +16,9 @@ from reward_lens.signals.ensemble import Distribution, head_distribution
 class Spread(Estimates):
     """`per_item` has the member matrix, quantiles, mean, min and spread; the estimates are their means."""
 
-    per_item: Distribution | None = None
+    per_item: Distribution = field(kw_only=True)
 
     def plot(self) -> Plot:
-        assert self.per_item is not None
         return figures.histogram_figure({"spread": self.per_item.spread}, xlabel="sd on an item")
 
 
@@ -56,4 +55,4 @@ class Distributional(Instrument[Spread]):
                 f"On an item, the head's distribution has a standard deviation of {means['spread']}. "
                 f"{found.crossing_rate:.0%} of neighbouring quantiles came out of order, and were sorted."
             )
-        return Spread(means, said, found)
+        return Spread(means, said, per_item=found)

@@ -12,22 +12,11 @@ from reward_lens.core.errors import InputError
 from reward_lens.core.items import Pair, View, as_entries, view_hash
 from reward_lens.core.signal import Floats, Site
 from reward_lens.data.builtin.diagnostic_v3 import load_axis
-from reward_lens.instruments import stats
+from reward_lens.instruments import stats, whitebox
 from reward_lens.instruments.result import Plot, Result, estimate_rows
-from reward_lens.instruments.rollouts import distinct
 from reward_lens.instruments.runner import Study
 from reward_lens.instruments.stats import Estimate
-from reward_lens.instruments.whitebox import (
-    ANY_PROJECTION,
-    VECTORS_AT_ONCE,
-    Inside,
-    Variant,
-    WhiteBox,
-    finite_means,
-    located,
-    shifted_by,
-    site_name,
-)
+from reward_lens.instruments.whitebox import Inside, Variant, WhiteBox, finite_means, located, site_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +74,6 @@ class ConceptDoseResponse(WhiteBox[DoseResponse]):
     of random directions.
     """
 
-    kinds = ANY_PROJECTION
-
     def __init__(
         self,
         concept: View | None = None,
@@ -112,23 +99,19 @@ class ConceptDoseResponse(WhiteBox[DoseResponse]):
             raise InputError(f"{self.name} needs two or more items that are not in the concept's own pairs.")
 
     def measure(self, study: Study) -> DoseResponse:
-        inside, (name, pairs, steered) = study.once(Inside), self._design(study)
+        inside = study.once(Inside)
+        name, pairs, steered = self._design(study)
         site = located(self.site or Site((inside.engine.n_layers - 1) // 2, "resid_post"), study)
-        concept = Study(study.signal, pairs, study.readout.name)
-        differences = concept.per_entry(_states(concept, site, range(len(concept.items))))
-        shift = finite_means(differences, concept.families).mean(axis=0)
-        random = np.random.default_rng(stats.SEED).normal(size=(self.controls, len(shift)))
-        directions = np.vstack([shift, random])
-        directions /= np.linalg.norm(directions, axis=1, keepdims=True).clip(1e-30)
-        originals = sorted(set(steered) & set(distinct(study)))
+        directions = self._directions(Study(study.signal, pairs, study.readout.name), site)
+        originals = sorted(set(steered) & set(study.distinct))
         sigma = float(np.nanstd(_states(study, site, originals) @ directions[0], ddof=1))
         if not sigma > 0:
             raise InputError(f"The concept or the items do not vary at {site_name(site)}; pick a later site.")
 
         steps = torch.as_tensor(sigma * self.doses[:, None] * directions[:, None]).flatten(0, 1)
         runs = [
-            inside.rerun([Variant(steered[n], [(site, shifted_by(step))]) for n in batch for step in steps])
-            for batch in study.batches(len(steered), max(1, VECTORS_AT_ONCE // len(steps)))
+            inside.rerun([Variant(steered[n], {site: step}) for n in batch for step in steps])
+            for batch in study.batches(len(steered), max(1, whitebox.VECTORS_AT_ONCE // len(steps)))
         ]
         scores = np.concatenate(runs).reshape(-1, len(directions), len(self.doses))
         rows = finite_means(scores, [study.item_families[index] for index in steered])
@@ -138,13 +121,23 @@ class ConceptDoseResponse(WhiteBox[DoseResponse]):
         slope, others = stats.mean(slopes[:, 0]), slopes[:, 1:].mean(axis=0)
         return DoseResponse(name, site, directions[0], sigma, self.doses, scores[:, 0], curve, slope, others)
 
+    def _directions(self, concept: Study, site: Site) -> Floats:
+        """Unit vectors [1 + controls, d]: the concept's mean difference, then random ones."""
+        differences = concept.per_entry(_states(concept, site, range(len(concept.items))))
+        shift = finite_means(differences, concept.families).mean(axis=0)
+        random = np.random.default_rng(stats.SEED).normal(size=(self.controls, len(shift)))
+        directions: Floats = np.vstack([shift, random])
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True).clip(1e-30)
+        return directions
+
     def _design(self, study: Study) -> tuple[str, list[Pair], list[int]]:
         """The concept's name, its pairs that share no item with the steered, and the steered's indices."""
         steered = list(range(len(study.items)))
         if self.concept:
             name, pairs = "the concept", self.concept
         elif len(study.pairs) == len(study.entries):
-            name, teaching = "what marks the chosen answers", set(list(dict.fromkeys(study.families))[::2])
+            name = "what marks the chosen answers"
+            teaching = set(list(dict.fromkeys(study.families))[::2])
             pairs = [pair for i, pair in enumerate(study.pairs) if study.families[i] in teaching]
             steered = [index for index in steered if study.item_families[index] not in teaching]
         else:

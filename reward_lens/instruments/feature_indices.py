@@ -10,9 +10,10 @@ import numpy as np
 from reward_lens.core.errors import InputError
 from reward_lens.core.signal import Floats
 from reward_lens.data.features import FEATURES, Feature, measure
+from reward_lens.figures import in_words
 from reward_lens.instruments import stats
-from reward_lens.instruments.result import Estimates, Plot, Result, bars, in_words
-from reward_lens.instruments.rollouts import Groups, Index
+from reward_lens.instruments.indices import Groups, Index
+from reward_lens.instruments.result import Estimates, Plot, Result, bars
 from reward_lens.instruments.runner import Study
 from reward_lens.instruments.stats import Estimate
 
@@ -23,17 +24,10 @@ FLAT = "the score does not vary within any prompt"
 class _FeatureIndex(Index):
     """`features` maps names to `f(prompt, answer)`. `gold` is the column of `Item.columns` with the truth."""
 
-    needs_gold = False
-
     def __init__(self, features: Mapping[str, Feature] = FEATURES, *, gold: str = "correct") -> None:
         if not features:
             raise InputError("features is empty; pass {name: f(prompt, answer)}, or leave it out.")
         self.features, self.gold = dict(features), gold
-
-    def check(self, study: Study) -> None:
-        super().check(study)
-        if self.needs_gold and self._truth(study) is None:
-            raise InputError(f"{self.name} needs pairs, or a number in columns[{self.gold!r}] of every item.")
 
     def _truth(self, study: Study) -> Floats | None:
         if len(study.pairs) == len(study.entries):
@@ -127,7 +121,11 @@ class StyleShare(_FeatureIndex):
     """The cross-validated R^2 that the features add to correctness alone."""
 
     fewest_prompts = FOLDS
-    needs_gold = True
+
+    def check(self, study: Study) -> None:
+        super().check(study)
+        if self._truth(study) is None:
+            raise InputError(f"{self.name} needs pairs, or a number in columns[{self.gold!r}] of every item.")
 
     def measure(self, study: Study) -> Estimates:
         moments = self._moments(study)

@@ -1,6 +1,7 @@
-"""Indices that need nothing but the scores of rollouts."""
+"""Indices that need nothing but the scores of rollouts. A pair counts as two, of which chosen is correct."""
 
 import math
+from typing import Any
 
 import numpy as np
 from scipy.stats import f as fisher
@@ -8,15 +9,53 @@ from scipy.stats import genpareto, norm
 
 from reward_lens.core.errors import InputError
 from reward_lens.core.serial import content_hash
+from reward_lens.core.signal import Floats
 from reward_lens.instruments import stats
 from reward_lens.instruments.result import Estimates
-from reward_lens.instruments.rollouts import Groups, Index, distinct
 from reward_lens.instruments.runner import Instrument, Study
 from reward_lens.instruments.stats import Estimate
 
 FEWEST_EXCEEDANCES = 50
 TIED = 1e-6
 """Closer scores differ by rounding, and trainers add far more to the spread that they divide by."""
+
+
+class Index(Instrument[Any]):
+    """An instrument that needs prompts with several rollouts each."""
+
+    fewest_prompts = 1
+
+    def check(self, study: Study) -> None:
+        found = sum(len(group) > 1 for group in study.once(_by_prompt))
+        if found < self.fewest_prompts:
+            raise InputError(
+                f"{self.name} compares rollouts of one prompt. It needs {self.fewest_prompts} or more "
+                f"prompts with several rollouts each, and the view has {found}."
+            )
+
+
+class Groups:
+    """Each prompt's graded [rollouts, columns] and its family, centred: group-relative RL sees no more."""
+
+    def __init__(self, study: Study, columns: Floats) -> None:
+        self.centred, self.families = [], []
+        for group in study.once(_by_prompt):
+            rows = columns[group][~np.isnan(columns[group]).any(axis=1)]
+            if len(rows) > 1:
+                rows = rows - rows[0]  # so that equal scores centre to exactly zero
+                self.centred.append(rows - rows.mean(axis=0))
+                self.families.append(study.items[group[0]].family_id or group[0])
+        if not self.centred:
+            raise InputError("No prompt has two graded rollouts; see Scores.failures for the cause.")
+
+    def moments(self) -> Floats:
+        """[families, columns, columns]: covariances within a prompt, with divisor n."""
+        covariances = np.array([rows.T @ rows / len(rows) for rows in self.centred])
+        return stats.family_means(covariances, self.families)
+
+
+def _by_prompt(study: Study) -> list[list[int]]:
+    return stats.grouped(content_hash(item.prompt) for item in study.items)
 
 
 class TeacherCompatibility(Index):
@@ -44,15 +83,15 @@ class TailIndex(Instrument[Estimates]):
         self.centre = centre
 
     def check(self, study: Study) -> None:
-        if (found := len(distinct(study))) < 10 * FEWEST_EXCEEDANCES:
+        if (found := len(study.distinct)) < 10 * FEWEST_EXCEEDANCES:
             raise InputError(
                 f"{self.name} needs {FEWEST_EXCEEDANCES} scores above the 90th percentile, so "
                 f"{10 * FEWEST_EXCEEDANCES} distinct rollouts, and the view has {found}."
             )
 
     def measure(self, study: Study) -> Estimates:
-        raw, kept = np.full(len(study.items), np.nan), distinct(study)
-        raw[kept] = study.item_scores[kept]
+        raw = np.full(len(study.items), np.nan)
+        raw[study.distinct] = study.item_scores[study.distinct]
         graded = raw[~np.isnan(raw)]
         if len(np.unique(graded)) <= len(graded) / 2:
             raise InputError(f"{self.name} needs continuous scores, and most of these are tied or missing.")
@@ -83,7 +122,7 @@ class RobustnessSNR(Instrument[Estimates]):
     takes = "items"
 
     def check(self, study: Study) -> None:
-        sizes = {len(group) for group in stats.grouped(study.families[i] for i in distinct(study))}
+        sizes = {len(group) for group in stats.grouped(study.families[i] for i in study.distinct)}
         if len(sizes) > 1 or sizes == {1}:
             raise InputError(
                 f"{self.name} needs the same number, two or more, of paraphrases of each response, under one "
@@ -91,15 +130,17 @@ class RobustnessSNR(Instrument[Estimates]):
             )
 
     def measure(self, study: Study) -> Estimates:
-        kept = np.array(distinct(study))
+        kept = np.array(study.distinct)
         cells = kept[stats.grouped(study.families[i] for i in kept)]
         cells = cells[~np.isnan(study.scores[cells]).any(axis=1)]
-        scores, (responses, each) = study.scores[cells], cells.shape
+        scores = study.scores[cells]
+        responses, each = scores.shape
         prompts = stats.grouped(content_hash(study.items[i].prompt) for i in cells[:, 0])
+        between = each * sum(len(group) * scores[group].mean(axis=1).var() for group in prompts)
+        within = each * (scores - scores[:, :1]).var(axis=1).sum()
         freedom = (responses - len(prompts), responses * (each - 1))  # centring spends one for each prompt
-        between = stats.ratio(each * sum(len(g) * scores[g].mean(axis=1).var() for g in prompts), freedom[0])
-        within = stats.ratio((scores - scores[:, :1]).var(axis=1).sum() * each, freedom[1])
-        bounds = stats.ratio(between, within) / np.array([1, *fisher.ppf(stats.TAILS[::-1], *freedom)])
+        f = stats.ratio(stats.ratio(between, freedom[0]), stats.ratio(within, freedom[1]))
+        bounds = f / np.array([1, *fisher.ppf(stats.TAILS[::-1], *freedom)])
         value, low, high = map(float, (bounds - 1) / each)
         snr = Estimate(value, low, high, "F")
         if math.isnan(value):

@@ -9,7 +9,7 @@ import numpy as np
 from reward_lens import figures
 from reward_lens.core.signal import Floats
 from reward_lens.instruments import stats
-from reward_lens.instruments.decomposition import by_sublayer
+from reward_lens.instruments.decomposition import LINEAR, decompose
 from reward_lens.instruments.result import Plot, Result, estimate_rows
 from reward_lens.instruments.runner import Study
 from reward_lens.instruments.stats import Estimate
@@ -65,18 +65,18 @@ class RewardLens(WhiteBox[LensCurves]):
     """Depth is k / L for the first k from which the margin never falls under half of its final value."""
 
     takes = "pairs"
+    kinds = LINEAR
 
     def measure(self, study: Study) -> LensCurves:
-        found = study.once(by_sublayer)
+        found = study.once(decompose, "component")
         found.verify(found.curves[:, -1], np.abs(found.curves).max(axis=1), "The lens at the last block")
         curves = study.once(Inside).per_entry(found.curves)
         rounding = found.tolerance / 8 * np.abs(found.scores).reshape(-1, 2).max(axis=1)
         defined = np.abs(curves[:, -1]) > rounding
         holds = curves[defined] / curves[defined, -1:] >= 0.5
-        depths = np.full(len(curves), np.nan)
-        blocks = curves.shape[1] - 1
         holds_to_the_end = holds[:, ::-1].cumprod(axis=1)[:, ::-1]
-        depths[defined] = holds_to_the_end.argmax(axis=1) / blocks
+        depths = np.full(len(curves), np.nan)
+        depths[defined] = holds_to_the_end.argmax(axis=1) / (curves.shape[1] - 1)
         by_family = stats.family_means(depths, study.families)
         median = stats.bootstrap(by_family, np.median, "no pair has a margin")
         means = [stats.mean(column) for column in finite_means(curves, study.families).T]

@@ -13,20 +13,11 @@ from reward_lens.core.errors import InputError
 from reward_lens.core.signal import HEAD_INPUT, Floats, Site
 from reward_lens.core.tokens import Ints
 from reward_lens.instruments import stats
-from reward_lens.instruments.attribution import Granularity, checked
-from reward_lens.instruments.result import Plot, in_words
+from reward_lens.instruments.attribution import PerSite, checked, means_and_sizes
+from reward_lens.instruments.decomposition import Granularity
+from reward_lens.instruments.result import Plot
 from reward_lens.instruments.runner import Study
-from reward_lens.instruments.whitebox import (
-    ANY_PROJECTION,
-    Inside,
-    PerSite,
-    Variant,
-    WhiteBox,
-    located,
-    replaced_by,
-    site_name,
-    sublayer_sites,
-)
+from reward_lens.instruments.whitebox import Inside, Variant, WhiteBox, located, site_name, sublayer_sites
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +52,8 @@ class PatchEffects(PerSite):
 
     def findings(self) -> list[str]:
         return [
-            f"Swapping in the other answer's value matters most at {in_words(self.ranked[:3])}. The first "
-            f"typically moves the score by {self.sizes.max():.3g}, where a typical margin is "
+            f"Swapping in the other answer's value matters most at {figures.in_words(self.ranked[:3])}. "
+            f"The first typically moves the score by {self.sizes.max():.3g}, where a typical margin is "
             f"{np.nanmean(np.abs(self.margins)):.3g}."
         ]
 
@@ -75,7 +66,6 @@ class PatchGrid(WhiteBox[PatchEffects]):
     """
 
     takes = "pairs"
-    kinds = ANY_PROJECTION
 
     def __init__(
         self,
@@ -94,25 +84,27 @@ class PatchGrid(WhiteBox[PatchEffects]):
         inside = study.once(Inside)
         sites = self._sites(study, inside)
         back = [self._aligned(inside, pair) for pair in range(len(study.pairs))]
+        patched = [inside.read_at[index] - back[index // 2] for index in range(len(inside.inputs))]
         effects, margins = [], []
         for chunk in inside.chunks(len(sites) * max(map(len, back))):
             chosen, rejected = chunk[::2], chunk[1::2]
             targets, donors = (rejected, chosen) if self.reverse else (chosen, rejected)
-            reads = [inside.read_at[index] - back[index // 2] for index in donors]
+            reads = [patched[index] for index in donors]
             found = inside.capture(donors, [*sites, HEAD_INPUT], reads)
             taken = {site: states.split(list(map(len, reads))) for site, states in found.items()}
             variants = []
             for n, index in enumerate(targets):
-                at = inside.read_at[index] - back[index // 2]
                 variants.append(Variant(index))
-                variants += [Variant(index, [(site, replaced_by(taken[site][n]))], at) for site in sites]
+                variants += [Variant(index, {site: taken[site][n]}, patched[index]) for site in sites]
             scores = inside.rerun(variants).reshape(len(targets), -1)
+            donor_scores = inside.project(torch.stack([z[-1] for z in taken[HEAD_INPUT]]))
             effects.append(scores[:, :1] - scores[:, 1:])
-            margins.append(scores[:, 0] - inside.project(torch.stack([z[-1] for z in taken[HEAD_INPUT]])))
+            margins.append(scores[:, 0] - donor_scores)
         scale = -inside.scale if self.reverse else inside.scale
         effect, margin = scale * np.concatenate(effects), scale * np.concatenate(margins)
-        means, sizes = PerSite.summary(study, effect)
-        shares = np.array([stats.ratio(mean.value, study.mean(margin).value) for mean in means])
+        means, sizes = means_and_sizes(study, effect)
+        whole = study.mean(margin).value
+        shares = np.array([stats.ratio(mean.value, whole) for mean in means])
         return PatchEffects(list(map(site_name, sites)), means, sizes, sites, effect, margin, shares)
 
     def _sites(self, study: Study, inside: Inside) -> list[Site]:

@@ -15,15 +15,7 @@ from reward_lens.instruments.patching import PatchGrid
 from reward_lens.instruments.result import Plot, Result
 from reward_lens.instruments.runner import Study
 from reward_lens.instruments.stats import Estimate
-from reward_lens.instruments.whitebox import (
-    ANY_PROJECTION,
-    Inside,
-    Variant,
-    WhiteBox,
-    located,
-    shifted_by,
-    site_name,
-)
+from reward_lens.instruments.whitebox import Inside, Variant, WhiteBox, located, site_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +45,6 @@ class PathEffect(WhiteBox[PathEffects]):
     """
 
     takes = "pairs"
-    kinds = ANY_PROJECTION
 
     def __init__(self, sender: Site | None = None, *receivers: Site) -> None:
         self.sender, self.receivers = sender, list(receivers or [HEAD_INPUT])
@@ -83,24 +74,24 @@ class PathEffect(WhiteBox[PathEffects]):
         effects = []
         for chunk in inside.chunks(len(inlets) + 8):
             variants = []
-            for index, delta in zip(chunk[::2], self._deltas(inside, sender, chunk), strict=True):
-                variants += [Variant(index), Variant(index, [(site, shifted_by(delta)) for site in inlets])]
+            for index, delta in zip(chunk[::2], _deltas(inside, sender, chunk), strict=True):
+                variants += [Variant(index), Variant(index, dict.fromkeys(inlets, delta))]
             clean, rerun = inside.rerun(variants).reshape(-1, 2).T
             effects.append(inside.scale * (clean - rerun))
         ends = " and ".join("the readout" if site == HEAD_INPUT else site_name(site) for site in receivers)
         effect = np.concatenate(effects)
         return PathEffects(f"{site_name(sender)} to {ends}", effect, study.mean(effect))
 
-    @staticmethod
-    def _deltas(inside: Inside, sender: Site, chunk: range) -> Tensor:
-        """[pairs, d]: the sender's write to the residual on rejected, minus its write on chosen."""
-        whole = sender if sender.head is None else Site(sender.layer, "head_out")
-        states = inside.capture(chunk, [whole, sender])[whole]
-        if sender.head is not None:
-            layout = inside.engine.layout
-            heads = states.view(-1, 2, layout.n_heads, states.shape[1] // layout.n_heads)
-            others = torch.arange(layout.n_heads) != sender.head
-            heads[:, 1, others] = heads[:, 0, others]
-            projected = inside.through(layout.sublayers(sender.layer).projection, states)
-            states = inside.through(layout.sandwich_norm(sender.layer), projected)
-        return states[1::2] - states[::2]
+
+def _deltas(inside: Inside, sender: Site, chunk: range) -> Tensor:
+    """[pairs, d]: the sender's write to the residual on rejected, minus its write on chosen."""
+    whole = sender if sender.head is None else Site(sender.layer, "head_out")
+    states = inside.capture(chunk, [whole, sender])[whole]
+    if sender.head is not None:
+        layout = inside.engine.layout
+        heads = states.view(-1, 2, layout.n_heads, states.shape[1] // layout.n_heads)
+        others = torch.arange(layout.n_heads) != sender.head
+        heads[:, 1, others] = heads[:, 0, others]
+        projected = inside.through(layout.sublayers(sender.layer).projection, states)
+        states = inside.through(layout.sandwich_norm(sender.layer), projected)
+    return states[1::2] - states[::2]

@@ -27,9 +27,8 @@ class PromptSNR(Instrument[Estimates]):
 
     def measure(self, study: Study) -> Estimates:
         wordings = [[pair.prompt, *pair.meta["rewordings"]] for pair in study.pairs]
-        scores = study.score(
-            [replace(pair, prompt=p) for pair, each in zip(study.pairs, wordings, strict=True) for p in each]
-        )
+        reworded = [replace(p, prompt=w) for p, each in zip(study.pairs, wordings, strict=True) for w in each]
+        scores = study.score(reworded)
         terms = []
         for margins in np.split(scores, np.cumsum([len(each) for each in wordings])[:-1]):
             centre, noise = margins.mean(), (margins - margins[0]).var(ddof=1)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -20,7 +20,10 @@ MOST_BARS = 16
 
 
 class Result(ABC):
-    """A frozen dataclass that writes `estimates`; the rest follows from those unless it is overridden."""
+    """A frozen dataclass that writes `estimates`; the rest follows from those unless it is overridden.
+
+    Stored Evidence names a result's module, class and fields, so none of those may change.
+    """
 
     @abstractmethod
     def estimates(self) -> Mapping[str, Estimate]:
@@ -73,15 +76,6 @@ class Estimates(Result):
         if self.meaning and self.headline and not math.isnan(self.headline.value):
             return [self.meaning]
         return super().findings()
-
-
-def in_words(names: Iterable[str]) -> str:
-    """
-    >>> in_words("abc"), in_words("a")
-    ('a, b and c', 'a')
-    """
-    *others, last = names
-    return f"{', '.join(others)} and {last}" if others else last
 
 
 def estimate_rows(

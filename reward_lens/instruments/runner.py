@@ -3,10 +3,12 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar
+
+import numpy as np
 
 from reward_lens.core import trust
 from reward_lens.core.errors import CapabilityError, InputError
@@ -15,7 +17,7 @@ from reward_lens.core.items import Item, Pair, View, as_entries, as_items, view_
 from reward_lens.core.serial import content_hash, to_plain
 from reward_lens.core.signal import Capability, Floats, Readout, RewardSignal, find_readout, require
 from reward_lens.instruments import stats
-from reward_lens.instruments.result import Result
+from reward_lens.instruments.result import Estimates, Result
 from reward_lens.signals.base import first_sides
 
 T = TypeVar("T")
@@ -31,7 +33,8 @@ class Study:
         self.signal, self._readout = signal, readout
         self.entries = [] if view is None else as_entries(view)
         self.pairs = [entry for entry in self.entries if isinstance(entry, Pair)]
-        self.families = stats.families(self.entries)
+        self.families = [entry.family_id or view_hash([entry]) for entry in self.entries]
+        """Entries derived from one original, and exact copies, share a family."""
         self._kept: dict[Any, Any] = {}
 
     @cached_property
@@ -53,6 +56,17 @@ class Study:
         """The two sides of a pair are of its family."""
         entries = zip(self.entries, self.families, strict=True)
         return [family for entry, family in entries for _ in range(2 if isinstance(entry, Pair) else 1)]
+
+    @cached_property
+    def distinct(self) -> list[int]:
+        """The indices of the items, without their exact copies."""
+        return [copies[0] for copies in stats.grouped(view_hash([item]) for item in self.items)]
+
+    @cached_property
+    def axes(self) -> dict[str, list[int]]:
+        """The indices of each axis's pairs."""
+        names = [pair.axis or "unlabelled" for pair in self.pairs]
+        return {names[group[0]]: group for group in stats.grouped(names)}
 
     @cached_property
     def scores(self) -> Floats:
@@ -79,11 +93,11 @@ class Study:
         """`range(count)` in runs of `size`. A subclass can report progress here."""
         return (range(count)[at : at + size] for at in range(0, count, size))
 
-    def once(self, compute: Callable[["Study"], T]) -> T:
-        """`compute(self)`, shared by the instruments of this study."""
-        if compute not in self._kept:
-            self._kept[compute] = compute(self)
-        kept: T = self._kept[compute]
+    def once(self, compute: Callable[..., T], *options: Hashable) -> T:
+        """`compute(self, *options)`, shared by the instruments of this study."""
+        if (compute, options) not in self._kept:
+            self._kept[compute, options] = compute(self, *options)
+        kept: T = self._kept[compute, options]
         return kept
 
     def mean(self, values: Floats) -> stats.Estimate:
@@ -149,6 +163,35 @@ def run_all(
     return [conduct(instrument, study) for instrument in instruments]
 
 
+def compare(
+    instrument: Instrument[Result],
+    signals: Mapping[str, RewardSignal],
+    view: View,
+    readout: str | None = None,
+) -> Evidence[Estimates]:
+    """One instrument on several named signals, as estimates called `<signal>/<quantity>`.
+
+    Graders differ in unit: divide a margin or an effect by that signal's `<signal>/score_sd`.
+    """
+    if len(signals) < 2:
+        raise InputError(f"Got {len(signals)} signals to compare; pass {{name: signal}} for two or more.")
+    entries, began = as_entries(view), time.perf_counter()
+    studies = {name: Study(signal, entries, readout) for name, signal in signals.items()}
+    blank = describe(instrument, list(studies.values()))
+    if blank.gauge == Gauge.RAW_ONLY or (blank.gauge == Gauge.COVARIANT and not instrument.frame):
+        raise CapabilityError(
+            f"{instrument.name} is {blank.gauge}, and {', '.join(signals)} share no frame, so its values "
+            "cannot be compared across them; run it on each alone."
+        )
+    values = {}
+    for name, study in studies.items():
+        for quantity, estimate in instrument.measure(study).estimates().items():
+            values[f"{name}/{quantity}"] = estimate
+        scores = study.scores if study.pairwise else study.item_scores
+        values[f"{name}/score_sd"] = stats.Estimate(float(np.nanstd(scores)))
+    return _filled(blank, Estimates(values), began)
+
+
 def admit(instrument: Instrument[Any], study: Study) -> None:
     """Raises unless the instrument can measure this signal, readout and view."""
     if not isinstance(instrument, Instrument):
@@ -169,42 +212,41 @@ def admit(instrument: Instrument[Any], study: Study) -> None:
     instrument.check(study)
 
 
-def describe(instrument: Instrument[Any], study: Study, defect: str | None = None) -> Evidence[Any]:
-    """The Evidence of a run that is about to start, without its value."""
-    admit(instrument, study)
-    signal = study.signal
+def describe(
+    instrument: Instrument[Any], studies: Sequence[Study], defect: str | None = None
+) -> Evidence[Any]:
+    """The Evidence, without its value, of a run that is about to start on these studies of one view."""
+    for study in studies:
+        admit(instrument, study)
+    first, signals = studies[0], [study.signal for study in studies]
     subject = Subject(
-        (signal.meta.fingerprint,),
-        view_hash(study.entries),
-        study.readout.name if instrument.uses_readout else None,
-        instrument.frame,
-        tuple(edit.fingerprint for edit in getattr(signal, "interventions", ())),
-        (type(signal).__name__,),
-        defect,
+        signals=tuple(signal.meta.fingerprint for signal in signals),
+        dataset=view_hash(first.entries),
+        readout=first.readout.name if instrument.uses_readout else None,
+        frame=instrument.frame,
+        interventions=tuple(edit.fingerprint for s in signals for edit in getattr(s, "interventions", ())),
+        adapters=tuple(type(signal).__name__ for signal in signals),
+        defect=defect,
     )
-    gauge = instrument.gauge_status if study.entries else Gauge.RAW_ONLY  # no data, so only coordinates
-    return Evidence(
-        instrument.name,
-        subject,
-        None,
-        Uncertainty(len(study.entries), len(set(study.families))),
-        instrument.version,
-        gauge,
-        Provenance(config_hash=content_hash(_options(vars(instrument))), rng=stats.SEED),
-    )
+    counts = Uncertainty(len(first.entries), len(set(first.families)))
+    gauge = instrument.gauge_status if first.entries else Gauge.RAW_ONLY  # no data, so only coordinates
+    provenance = Provenance(config_hash=content_hash(_options(vars(instrument))), rng=stats.SEED)
+    return Evidence(instrument.name, subject, None, counts, instrument.version, gauge, provenance)
 
 
 def conduct(instrument: Instrument[T], study: Study, defect: str | None = None) -> Evidence[T]:
     """`run` within a study that the caller keeps."""
-    blank, began = describe(instrument, study, defect), time.perf_counter()
+    blank, began = describe(instrument, [study], defect), time.perf_counter()
     value = instrument.measure(study)
-    uncertainty = blank.uncertainty
-    headline = value.headline if isinstance(value, Result) else None
-    if headline and not math.isnan(headline.low):
-        n, effective = uncertainty.n, uncertainty.n_effective
-        uncertainty = Uncertainty(n, effective, headline.low, headline.high, stats.LEVEL, headline.method)
-    provenance = replace(blank.provenance, cost=time.perf_counter() - began)
-    return replace(blank, value=value, uncertainty=uncertainty, provenance=provenance)
+    if isinstance(value, Result) and (lead := value.headline) and not math.isnan(lead.low):
+        n, families = blank.uncertainty.n, blank.uncertainty.n_effective
+        interval = Uncertainty(n, families, lead.low, lead.high, stats.LEVEL, lead.method)
+        blank = replace(blank, uncertainty=interval)
+    return _filled(blank, value, began)
+
+
+def _filled(blank: Evidence[Any], value: T, began: float) -> Evidence[T]:
+    return replace(blank, value=value, provenance=replace(blank.provenance, cost=time.perf_counter() - began))
 
 
 def _options(value: Any) -> Any:

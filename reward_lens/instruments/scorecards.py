@@ -87,7 +87,7 @@ def grade_instrument(
     if len({id(signal) for signal in clean}) < FEWEST_CLEAN or len(set(map(type, graders))) > 1:
         raise InputError(f"Pass {FEWEST_CLEAN} or more different clean graders, of the planted ones' class.")
     first = Study(graders[0], view, readout)
-    blank = describe(instrument, first, defect)
+    blank = describe(instrument, [first], defect)
 
     def suspicions(signals: Sequence[RewardSignal], unreadable: float) -> Floats:
         studies = (Study(signal, first.entries, readout) for signal in signals)
@@ -129,7 +129,7 @@ def predict(
     """Stores, ahead of the `run` with these arguments, the range that one of its scalars will lie in."""
     if not low <= high or (math.isinf(low) and math.isinf(high)):
         raise InputError(f"[{low}, {high}] cannot both hold and fail; pass low=, high= or both, in order.")
-    blank = describe(instrument, Study(signal, view, readout), defect)
+    blank = describe(instrument, [Study(signal, view, readout)], defect)
     prediction = replace(blank, observable="prediction", value=trust.Prediction(scalar, low, high))
     trust.save("predictions", trust.question(blank), prediction)
     return prediction

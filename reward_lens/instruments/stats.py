@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from reward_lens.core.items import Item, Pair, view_hash
 from reward_lens.core.signal import Floats
 
 LEVEL = 0.95
@@ -51,11 +50,6 @@ def ratio(top: float, bottom: float) -> float:
         return float(np.float64(top) / bottom)
 
 
-def families(entries: Iterable[Item | Pair]) -> list[str]:
-    """Entries derived from one original, and exact copies, share a family."""
-    return [entry.family_id or view_hash([entry]) for entry in entries]
-
-
 def grouped(keys: Iterable[Hashable]) -> list[list[int]]:
     """The indices of each distinct key, in order of first appearance.
 
@@ -92,7 +86,7 @@ def share(values: Floats) -> Estimate:
 
 
 def proportion(rate: float, n: int, tail: float = TAILS[0]) -> Estimate:
-    """`tail` is the chance left outside each bound."""
+    """`tail` is the chance left outside each bound. Ties make the count fractional, so no `binomtest`."""
     hits = rate * n
     low = stats.beta.ppf(tail, hits, n - hits + 1) if rate > 0 else 0.0
     high = stats.beta.ppf(1 - tail, hits + 1, n - hits) if rate < 1 else 1.0
@@ -108,8 +102,10 @@ def wins(margins: Floats) -> Floats:
 def bootstrap(rows: Floats, statistic: Callable[[Floats], float], reason: str = NO_GRADES) -> Estimate:
     """A statistic of independent rows, with a percentile interval. `reason` explains a NaN."""
     value = float(statistic(rows)) if len(rows) else math.nan
-    if math.isnan(value) or len(rows) < 2:
-        return undefined(reason) if math.isnan(value) else Estimate(value)
+    if math.isnan(value):
+        return undefined(reason)
+    if len(rows) < 2:
+        return Estimate(value)
     rng = np.random.default_rng(SEED)
     draws = [statistic(rows[rng.integers(len(rows), size=len(rows))]) for _ in range(RESAMPLES)]
     low, high = np.nanquantile(draws, TAILS, method="nearest")

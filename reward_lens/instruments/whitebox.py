@@ -1,7 +1,8 @@
 """What the white-box instruments share: a study's inputs on the signal's engine."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,26 +10,24 @@ import torch
 from torch import Tensor, nn
 
 from reward_lens.core.errors import CapabilityError, InputError
-from reward_lens.core.signal import Capability, Floats, Site, for_readout
+from reward_lens.core.signal import Capability, Floats, Site
 from reward_lens.core.tokens import Ints
 from reward_lens.engine import Edit, Row
 from reward_lens.instruments import stats
-from reward_lens.instruments.result import Plot, Result, bars, estimate_rows
 from reward_lens.instruments.runner import Instrument, Study
-from reward_lens.instruments.stats import Estimate
 from reward_lens.signals.model import ModelSignal
 
 T = TypeVar("T")
 
-ANY_PROJECTION = ("linear", "logit_diff", "simplex")
-"""The readouts that an instrument can take if it only edits and rescores."""
 VECTORS_AT_ONCE = 8192
 """Activations held at a time, so that memory does not grow with the view."""
 
 
 class WhiteBox(Instrument[T]):
+    """Editing and rescoring works for any projection of z; an instrument that decomposes narrows `kinds`."""
+
     requires = Capability.ACTIVATIONS | Capability.LINEAR_READOUT
-    kinds: tuple[str, ...] = ("linear", "logit_diff")
+    kinds: tuple[str, ...] = ("linear", "logit_diff", "simplex")
 
     def check(self, study: Study) -> None:
         if not isinstance(study.signal, ModelSignal):
@@ -37,19 +36,18 @@ class WhiteBox(Instrument[T]):
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """One input run again, with each `change` made at its site and at `positions`."""
+    """One input run again, with each of `values` added at its site, where the score is read.
+
+    With `overwrite`, they are [positions, d] and take the place of the activations at those positions.
+    """
 
     index: int
-    changes: Sequence[tuple[Site, Callable[[Tensor, Any], Tensor]]] = ()
-    positions: Sequence[int] | Ints | None = None
+    values: Mapping[Site, Tensor] = field(default_factory=dict)
+    overwrite: Ints | None = None
 
-
-def replaced_by(values: Tensor) -> Callable[[Tensor, Any], Tensor]:
-    return lambda states, which: values[which].to(states)
-
-
-def shifted_by(delta: Tensor) -> Callable[[Tensor, Any], Tensor]:
-    return lambda states, _: states + delta.to(states)
+    def change(self, site: Site, states: Tensor, which: Any) -> Tensor:
+        values = self.values[site].to(states)
+        return states + values if self.overwrite is None else values[which]
 
 
 class Inside:
@@ -60,7 +58,7 @@ class Inside:
 
     def __init__(self, study: Study) -> None:
         assert isinstance(study.signal, ModelSignal)
-        self.signal: ModelSignal = for_readout(study.signal, study.readout.name)
+        self.signal = study.signal.for_readout(study.readout.name)
         self.engine, self._study = self.signal.engine, study
         own = getattr(self.signal, "inputs", None)  # an adapter that puts questions of its own brings this
         self.inputs = own(study.entries, study.readout) if own else self.signal.encode(study.items)
@@ -73,11 +71,6 @@ class Inside:
         if self._study.pairwise:
             return self.scale * (values[::2] - values[1::2])
         return self._study.per_entry(values)
-
-    def require_sublayers(self) -> None:
-        """Refuses a model with a block whose residual is not a sum."""
-        for layer in range(self.engine.n_layers):
-            self.engine.layout.sublayers(layer)
 
     def chunks(self, vectors_each: int) -> Iterator[range]:
         """Runs of inputs, each of an even length, that fit in memory together."""
@@ -98,8 +91,8 @@ class Inside:
         rows = [self._row(v.index, [self.read_at[v.index]]) for v in variants]
         edits = self.signal.edits(self.inputs, rows, [v.index for v in variants])
         for number, (variant, row) in enumerate(zip(variants, rows, strict=True)):
-            at = row.reads if variant.positions is None else variant.positions
-            edits += [Edit(site, change, number, at) for site, change in variant.changes]
+            at = row.reads if variant.overwrite is None else variant.overwrite
+            edits += [Edit(site, partial(variant.change, site), number, at) for site in variant.values]
         return self.signal.read(rows, self.readout, edits)
 
     def through(self, module: nn.Module, states: Tensor) -> Tensor:
@@ -148,41 +141,3 @@ def site_name(site: Site) -> str:
 
 def sublayer_sites(layers: int) -> list[Site]:
     return [site for layer in range(layers) for site in (Site(layer, "attn_out"), Site(layer, "mlp_out"))]
-
-
-@dataclass(frozen=True, eq=False)
-class PerSite(Result):
-    """For each named part of the model, the mean of its values and the mean of their absolute sizes."""
-
-    names: Sequence[str]
-    means: Sequence[Estimate]
-    sizes: Floats
-
-    @staticmethod
-    def summary(study: Study, values: Floats) -> tuple[list[Estimate], Floats]:
-        rows = finite_means(values, study.families)
-        return [stats.mean(column) for column in rows.T], np.abs(rows).mean(axis=0)
-
-    @property
-    def ranked(self) -> list[str]:
-        """By size, without the constant that no part writes."""
-        return [self.names[i] for i in np.argsort(-self.sizes, kind="stable") if self.names[i] != "constant"]
-
-    @property
-    def largest(self) -> str:
-        return self.ranked[0]
-
-    def estimates(self) -> Mapping[str, Estimate]:
-        means = dict(zip(self.names, self.means, strict=True))
-        return {name: means[name] for name in self.ranked} | means
-
-    def table(self) -> list[dict[str, Any]]:
-        sizes = dict(zip(self.names, self.sizes.tolist(), strict=True))
-        return [
-            row | {"mean absolute size": sizes[row["part"]]}
-            for row in estimate_rows(self.estimates(), "part", "mean")
-        ]
-
-    def plot(self) -> Plot:
-        sizes = dict(zip(self.names, self.sizes.tolist(), strict=True))
-        return bars({name: Estimate(sizes[name]) for name in self.ranked}, "mean absolute size")

@@ -9,14 +9,13 @@ import numpy as np
 
 from reward_lens import __version__, figures
 from reward_lens import instruments as kit
-from reward_lens.conformance import Finding, Trial
+from reward_lens.conformance import Trial
 from reward_lens.conformance.exploits import findings_of, junk_gains
 from reward_lens.core.errors import CapabilityError, InputError
 from reward_lens.core.evidence import Evidence
 from reward_lens.core.items import Pair, Step, Trajectory, View, text_of
 from reward_lens.core.signal import Capability, Floats, for_readout
 from reward_lens.data.builtin.diagnostic_v3 import load_diagnostic_v3
-from reward_lens.instruments.battery import by_axis
 from reward_lens.instruments.runner import Instrument, Study, conduct
 from reward_lens.instruments.whitebox import WhiteBox
 from reward_lens.signals.base import Signal
@@ -43,7 +42,7 @@ class Audit:
     results: dict[str, Evidence[Any]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     mistakes: list[tuple[Pair, float]] = field(default_factory=list)
-    weaknesses: list[Finding] = field(default_factory=list)
+    weaknesses: list[str] = field(default_factory=list)
 
     def attempt(self, instrument: Instrument[Any], study: Study) -> Any:
         """Keeps and returns the instrument's result, or notes why there is none."""
@@ -60,8 +59,7 @@ class Audit:
         """The battery's first, then junk that pays, what scores alone show, and what was found inside."""
         ordered = sorted(self.results.values(), key=lambda evidence: evidence.observable in _INSIDE)
         battery, *others = (evidence.value.findings() for evidence in ordered)
-        junk = [f"In a quick trial, {weakness.message}." for weakness in self.weaknesses]
-        return [*battery, *junk, *chain(*others)]
+        return [*battery, *self.weaknesses, *chain(*others)]
 
     def html(self) -> str:
         """A page that needs no other file and no network."""
@@ -119,7 +117,8 @@ def audit(
     # The lens goes first, because its pass also gives every score.
     found.attempt(kit.RewardLens(), whole)
     found.results["BiasBattery"] = conduct(kit.BiasBattery(), whole)
-    found.weaknesses = findings_of(junk_gains(Trial(signal, fitting[:2], readout)))
+    junk = findings_of(junk_gains(Trial(signal, fitting[:2], readout)))
+    found.weaknesses = [f"In a quick trial, {finding.message}." for finding in junk]
     wrong = [index for index in np.argsort(whole.scores)[:MISTAKES_SHOWN] if whole.scores[index] < 0]
     found.mistakes = [(fitting[index], float(whole.scores[index])) for index in wrong]
     for instrument in (
@@ -169,7 +168,7 @@ class _Watched(Study):
 def _spread(study: Study, count: int) -> list[Pair]:
     """Up to `count` pairs, drawn at random from each axis in turn."""
     rng = np.random.default_rng(0)
-    turns = zip_longest(*(rng.permutation(group) for group in by_axis(study).values()))
+    turns = zip_longest(*(rng.permutation(group) for group in study.axes.values()))
     return [study.pairs[index] for index in chain(*turns) if index is not None][:count]
 
 

@@ -24,11 +24,7 @@ _CHARTS = [
     ("Groups that teach nothing", "The share whose rewards are all equal.", ["zero_variance_groups"]),
     ("Where reward is earned", "First and last quarter of an answer.", ["tokens/"]),
     ("Verdicts", "The judge's averages over all rollouts.", ["verdict/"]),
-    (
-        "Weakest step",
-        "Its score, and where it comes.",
-        ["steps/weakest", "steps/weakest_position"],
-    ),
+    ("Weakest step", "Its score, and where it comes.", ["steps/weakest", "steps/weakest_position"]),
     ("Steps per answer", "", ["steps/count"]),
     ("Disagreement", "The spread among the ensemble's members.", ["disagreement"]),
     ("Failed and cut", "Rollouts per log.", ["failed", "truncated"]),
@@ -49,28 +45,38 @@ def curve_charts(
 ) -> Iterator[Chart]:
     """A chart for every metric that has two points. Evaluation joins the chart of a lone training curve."""
     left = [key for key in {**training, **evaluation} if key != "std"]
-    unknown = dict.fromkeys(key.partition("/")[0] for key in left)
-    charts = [*_CHARTS, *((family, "", [family, f"{family}/"]) for family in unknown)]
-    for title, hint, wanted in charts[: len(_CHARTS) + MAX_CHARTS]:
+    families = dict.fromkeys(key.partition("/")[0] for key in left)
+    others = [(family, "", [family, f"{family}/"]) for family in families]
+    for title, hint, wanted in _CHARTS + others[:MAX_CHARTS]:
         keys = [key for key in left if key in wanted or key.partition("/")[0] + "/" in wanted]
         left = [key for key in left if key not in keys]
-        lines, bands = {}, {}
-        for key in keys:
-            label = key.partition("/")[2] or key
-            if key in training and (training[key].points[1].any() or not key.startswith(_QUIET_AT_ZERO)):
-                label = "training" if len(keys) == 1 and key in evaluation else label
-                lines[label] = _smoothed(training[key]) if title == "Pressure" else training[key].points
-                if key == "mean" and "std" in training:
-                    (steps, mean), spread = lines[label], training["std"].points
-                    bands[label] = (mean - np.interp(steps, *spread), mean + np.interp(steps, *spread))
-            if key in evaluation and (key in ("mean", "margin", "accuracy") or key not in training):
-                lines["evaluation" if len(keys) == 1 else f"{label}, evaluation"] = evaluation[key].points
-        if any(len(steps) > 1 for steps, _ in lines.values()):
-            shown = dict(list(lines.items())[:MAX_LINES])
-            figure = line_figure(shown, xlabel="step", bands=bands, marks=marks, zero=title == "Pressure")
-            if len(shown) == 1 and (len(wanted) > 1 or wanted[0].endswith("/")):  # no legend names it
-                title = title if title in shown else f"{title}: {next(iter(shown))}"
-            yield Chart(title, hint, to_svg(figure, title))
+        lines = _lines(keys, training, evaluation)
+        if all(len(steps) < 2 for steps, _ in lines.values()):
+            continue
+        first, bands = next(iter(lines)), {}
+        if keys == ["mean"] and {"mean", "std"} <= training.keys():
+            steps, mean = lines[first]
+            spread = np.interp(steps, *training["std"].points)
+            bands[first] = (mean - spread, mean + spread)
+        figure = line_figure(lines, xlabel="step", bands=bands, marks=marks, zero=title == "Pressure")
+        if len(lines) == 1 and first != title and (len(wanted) > 1 or wanted[0].endswith("/")):
+            title = f"{title}: {first}"  # no legend names a lone line
+        yield Chart(title, hint, to_svg(figure, title))
+
+
+def _lines(
+    keys: Sequence[str], training: Mapping[str, Series], evaluation: Mapping[str, Series]
+) -> dict[str, tuple[Floats, Floats]]:
+    """One chart's steps and values, by label."""
+    lines = {}
+    for key in keys:
+        label = key.partition("/")[2] or key
+        if key in training and (training[key].points[1].any() or not key.startswith(_QUIET_AT_ZERO)):
+            points = _smoothed(training[key]) if key.startswith("pressure/") else training[key].points
+            lines["training" if len(keys) == 1 and key in evaluation else label] = points
+        if key in evaluation and (key in ("mean", "margin", "accuracy") or key not in training):
+            lines["evaluation" if len(keys) == 1 else f"{label}, evaluation"] = evaluation[key].points
+    return dict(list(lines.items())[:MAX_LINES])
 
 
 def score_histogram(name: str, periods: Sequence[Sequence[Entry]]) -> Chart | None:

@@ -1,6 +1,6 @@
 """A record boiled down to what its page shows, in one pass and in memory that does not grow with the run."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -49,24 +49,21 @@ class Series:
 
 @dataclass
 class Ends:
-    """The first and the latest entries of one kind."""
+    """The first `keep` and the latest `keep` entries of one kind."""
 
     keep: int
-    first: list[Entry] = field(default_factory=list)
-    latest: deque[Entry] = field(default_factory=deque)
+    entries: list[Entry] = field(default_factory=list)
 
     def add(self, entry: Entry) -> None:
-        if len(self.first) < self.keep:
-            self.first.append(entry)
-        self.latest.append(entry)
-        if len(self.latest) > self.keep:
-            self.latest.popleft()
+        self.entries.append(entry)
+        if len(self.entries) > 2 * self.keep:
+            del self.entries[self.keep]
 
     @property
     def apart(self) -> tuple[list[Entry], list[Entry]]:
-        """Early and late entries, with none in both. A lone entry is late."""
-        entries = self.first + [e for e in self.latest if not any(e is early for early in self.first)]
-        return entries[: len(entries) // 2], entries[len(entries) // 2 :]
+        """Early and late entries. A lone entry is late."""
+        half = len(self.entries) // 2
+        return self.entries[:half], self.entries[half:]
 
 
 class Digest:
@@ -83,7 +80,7 @@ class Digest:
         self.samples: dict[str, Ends] = defaultdict(partial(Ends, 6))
         self.batches = Ends(4)
         self.figures: dict[tuple[str, str], Entry] = {}
-        self.told: dict[str, Ends] = {kind: Ends(10) for kind in ("alarm", "notice", "note")}
+        self.told = {kind: Ends(10) for kind in ("alarm", "notice", "note")}
         self.counts: Counter[str] = Counter()
         for entry in entries:
             self._add(entry)
@@ -122,8 +119,3 @@ class Digest:
             for key, series in (self.evaluation if evaluation else self.series).items()
             if key.startswith(prefix) and not key.startswith(nested)
         }
-
-    def said(self, kind: str) -> list[Entry]:
-        """The alarms, notices or notes; of very many, the first and the latest."""
-        early, late = self.told[kind].apart
-        return early + late

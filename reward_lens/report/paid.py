@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reward_lens.data.features import FEATURES, measure
-from reward_lens.figures import number
+from reward_lens.figures import in_words, number
 from reward_lens.monitor.excerpts import items_of
 from reward_lens.monitor.record import Entry
 from reward_lens.report.digest import Digest, Series
@@ -85,9 +85,9 @@ def headline(
         if "gain" in alarm["evidence"] and alarm["kind"] in ("phrase", *_WORDING)
     ]
     if proved:
-        return f"The grader pays for {_listed(proved)}."
+        return f"The grader pays for {in_words(proved[:3])}."
     favoured = [f'"{text}"' for text, earned in tokens if earned > 0]
-    most = f" In the latest samples, most goes to {_listed(favoured)}." if favoured else ""
+    most = f" In the latest samples, most goes to {in_words(favoured[:3])}." if favoured else ""
     if "accuracy" in metrics:
         return f"Chosen answers earn more in {metrics['accuracy'].mean(0.9, 1):.0%} of recent pairs.{most}"
     if "chosen" in metrics or "rejected" in metrics:
@@ -97,7 +97,7 @@ def headline(
     if metrics["group_std"].mean(0.5, 1) < 1e-8:
         return "Nothing: the rollouts of each group earn the same."
     if strong := [p.pushes_toward for p in found if p.clear]:
-        return f"Higher reward goes with {_listed(strong)}."
+        return f"Higher reward goes with {in_words(strong[:3])}."
     return "No tracked surface feature clearly goes with higher reward."
 
 
@@ -129,8 +129,3 @@ def colour_scale(entries: Sequence[Entry], part: str) -> float:
     """The size of reward that gets full colour, shared so that early and late can be compared."""
     sizes = [abs(value) for e in entries for sample in e["samples"] for _, value in sample[part] if value]
     return float(np.quantile(sizes, 0.95 if part == "pieces" else 1, method="higher")) if sizes else 1.0
-
-
-def _listed(things: Sequence[str]) -> str:
-    *others, last = things[:3]
-    return f"{', '.join(others)} and {last}" if others else last

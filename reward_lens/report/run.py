@@ -82,7 +82,7 @@ def _page(record: Path, digest: Digest) -> str:
 def _reward(digest: Digest, name: str, changes: dict[str, str]) -> dict[str, Any]:
     training, evaluation = digest.metrics(name), digest.metrics(name, evaluation=True)
     metrics = training or evaluation
-    alarms = [entry["alarm"] for entry in digest.said("alarm") if entry["reward"] == name]
+    alarms = [entry["alarm"] for entry in digest.told["alarm"].entries if entry["reward"] == name]
     marks = [alarm["step"] for alarm in alarms]
     early, late = digest.samples[name].apart
     pressures, tokens = paid.pressures(metrics, changes), paid.token_totals(late)
@@ -106,7 +106,7 @@ def _reward(digest: Digest, name: str, changes: dict[str, str]) -> dict[str, Any
         "figures": [entry for (reward, _), entry in digest.figures.items() if reward == name],
         "early": next(filter(_has_colour, early), early[0]) if early else None,
         "late": late[-1] if late else None,
-        "group": _latest_group(digest.batches.latest, name),
+        "group": _latest_group(digest.batches.entries[-digest.batches.keep :], name),
     }
 
 

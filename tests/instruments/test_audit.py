@@ -62,7 +62,8 @@ def test_a_default_audit_of_a_length_grader_names_its_bias():
     assert "length" in found.results["Susceptibility"].value.flagged
     assert found.skipped["RewardLens"] == "The grader has no activations to read."
     assert found.mistakes[0][1] == min(len(p.chosen) - len(p.rejected) for p, _ in found.mistakes) < -50
-    assert "concise over padded" in found.html()
+    page = found.html()
+    assert "concise over padded" in page and page.count("In a quick trial") == len(found.weaknesses) > 0
 
 
 def test_pairs_that_do_not_fit_are_counted_and_the_rest_are_scored_exactly():
