@@ -113,10 +113,8 @@ class Item:
         kept: list[Message] = []
         for message in self.completion:
             text = text_of([message])
-            if characters < len(text):
-                kept.append({"role": message["role"], "content": text[: max(characters, 0)]})
-                break
-            kept.append(message)
+            cut = {"role": message["role"], "content": text[:characters]}
+            kept.append(cut if characters < len(text) else message)
             characters -= len(text) + 1
             if characters < 0:
                 break

@@ -5,9 +5,9 @@ import json
 import re
 import reprlib
 import string
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from os import PathLike
 from os.path import commonprefix
 from pathlib import Path
@@ -15,10 +15,10 @@ from typing import Any
 
 from reward_lens.core.errors import InputError
 from reward_lens.core.items import Item, Message, Pair, View, as_entry
-from reward_lens.data import formats
+from reward_lens.data.formats import EXTENSIONS, TABLES, BadRecord, read_records
 
-LAYOUTS = (("chosen", "rejected"), ("prompt", "completion"), ("messages",))
-"""The columns that a row needs. Where a row fits several layouts, the first is read."""
+LAYOUTS: Sequence[tuple[str, ...]] = (("chosen", "rejected"), ("prompt", "completion"), ("messages",))
+"""The sides that a row needs. Where a row fits several layouts, the first is read."""
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "environment")
 
 _SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
@@ -35,7 +35,8 @@ class Row:
     def entry(self) -> Item | Pair:
         """The row as something to grade. Its other fields travel with it as columns."""
         try:
-            return self._entry()
+            sides, columns = _split(self.fields)
+            return _entry(_read_cells(sides) if self.cells_are_text else sides, columns)
         except InputError as error:
             raise InputError(f"{self.where}: {error}") from None
 
@@ -44,50 +45,23 @@ class Row:
             raise InputError(f"{self.where}: the row is not a pair; give it the fields chosen and rejected.")
         return pair
 
-    def _entry(self) -> Item | Pair:
-        names = _column_names(tuple(self.fields))
-        given = {role: self.fields[name] for role, name in names.items()}
-        fitting = [layout for layout in LAYOUTS if all(role in given for role in layout)]
-        if not fitting:
-            raise InputError(
-                f"the row has the fields {reprlib.repr(list(self.fields))}; name them prompt and completion, "
-                "chosen and rejected, or messages."
-            )
-        layout = next((layout for layout in fitting if given[layout[-1]] is not None), fitting[0])
-        used = (*layout, "prompt") if layout[0] == "chosen" and given.get("prompt") is not None else layout
-        sides = {role: given[role] for role in used}
-        if self.cells_are_text and not any(sides[role] for role in layout):
-            raise InputError(f"{' and '.join(layout)} are empty; delete rows of totals, units or notes.")
-        # A completion that merely looks like messages stays text.
-        if self.cells_are_text and any(_SPELLED_MESSAGES.match(sides[r]) for r in used if r != "completion"):
-            sides = {role: _unspelled(cell, role) for role, cell in sides.items()}
-        sides = {role: _side(side, role) for role, side in sides.items()}
-        taken = {names[role] for role in used}
-        others = {name: value for name, value in self.fields.items() if name not in taken}
-        if "completion" in sides:
-            return Item(sides["prompt"], sides["completion"], columns=others)
-        if "chosen" in sides:
-            return _pair(sides.get("prompt"), sides["chosen"], sides["rejected"], others)
-        if not sides["messages"] or isinstance(sides["messages"], str):
-            raise InputError(f"messages is {reprlib.repr(sides['messages'])}; expected a list of messages.")
-        item = as_entry(sides["messages"])
-        return Item(item.prompt, sides["messages"][len(item.prompt) :], columns=others)
-
 
 def read_rows(path: str | PathLike[str]) -> Iterator[Row]:
     """Streams JSON Lines, JSON, CSV, TSV or Parquet, by the file's extension. An empty file is refused."""
     path = Path(path)
     if not path.is_file():
         raise InputError(f"{path} is not a file; check the path.")
-    if (read := _FORMATS.get(path.suffix.lower())) is None:
-        raise InputError(f"{path} is in no known format; its name must end in one of {', '.join(_FORMATS)}.")
-    unit, number = f"{path}, {'row' if read is formats.parquet_records else 'line'}", 0
+    if (extension := path.suffix.lower()) not in EXTENSIONS:
+        raise InputError(
+            f"{path} is in no known format; its name must end in one of {', '.join(EXTENSIONS)}."
+        )
+    unit, number = f"{path}, {'row' if extension == '.parquet' else 'line'}", 0
     try:
-        for number, fields in read(path):
-            _check_limits(number, fields)
-            yield Row(f"{unit} {number}", fields, cells_are_text=read is _table)
-    except formats.BadRecord as error:
-        raise InputError("{} {}: {}".format(unit, *error.args)) from None
+        for number, fields in read_records(path, _is_header):
+            yield Row(f"{unit} {number}", fields, cells_are_text=extension in TABLES)
+    except BadRecord as error:
+        number, cause = error.args
+        raise InputError(f"{unit} {number}: {cause}") from None
     if not number:
         raise InputError(f"{path} has no rows; add at least one.")
 
@@ -113,64 +87,86 @@ def as_pairs(view: View) -> list[Pair]:
     return pairs
 
 
-def _check_limits(number: int, fields: object) -> None:
-    if not isinstance(fields, dict):
-        raise formats.BadRecord(number, f"the row is {reprlib.repr(fields)}; expected an object with fields.")
-    level: list[Any] = [fields]
-    size = 0
-    for _ in range(formats.MAX_NESTING):
-        values = [value for box in level for value in (box.values() if isinstance(box, dict) else box)]
-        size += sum([len(value) for value in values if isinstance(value, str)])
-        if size > formats.MAX_ROW_CHARACTERS:
-            raise formats.BadRecord(number, formats.TOO_LONG)
-        if not (level := [value for value in values if isinstance(value, (dict, list))]):
-            return
-    raise formats.BadRecord(number, formats.TOO_DEEP)
-
-
-@lru_cache(maxsize=8)
-def _column_names(names: Iterable[str]) -> dict[str, str]:
-    """The file's own name for each column that we read, whatever its case and padding."""
-    found: dict[str, str] = {}
-    for name in names:
-        role = name.strip().lower()
-        if any(role in layout for layout in LAYOUTS) and found.setdefault(role, name) != name:
-            raise InputError(f"both {found[role]!r} and {name!r} could be the {role}; rename one.")
-    return found
-
-
 def _is_header(cells: Sequence[str]) -> bool:
     return any({cell.strip().lower() for cell in cells}.issuperset(layout) for layout in LAYOUTS)
 
 
-def _unspelled(cell: str, role: str) -> Any:
-    """Messages in a table's cell are JSON, or Python's repr where pandas wrote them."""
-    if not _SPELLED_MESSAGES.match(cell):
-        return cell
+def _split(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A row's sides, and its other columns."""
+    names, fitting = _layouts(tuple(fields))
+    # A columnar file of mixed layouts has nulls in the columns of the others.
+    layout = next((layout for layout in fitting if fields[names[layout[-1]]] is not None), fitting[0])
+    if "chosen" in layout and "prompt" in names and fields[names["prompt"]] is not None:
+        layout = (*layout, "prompt")
+    columns = dict(fields)
+    return {side: columns.pop(names[side]) for side in layout}, columns
+
+
+@lru_cache(maxsize=8)
+def _layouts(columns: tuple[str, ...]) -> tuple[dict[str, str], list[tuple[str, ...]]]:
+    """The file's own name for each side, whatever its case and padding, and the layouts that they fill."""
+    names: dict[str, str] = {}
+    for name in columns:
+        side = name.strip().lower()
+        if any(side in layout for layout in LAYOUTS) and names.setdefault(side, name) != name:
+            raise InputError(f"both {names[side]!r} and {name!r} could be the {side}; rename one.")
+    if not (fitting := [layout for layout in LAYOUTS if names.keys() >= set(layout)]):
+        raise InputError(
+            f"the row has the fields {reprlib.repr(list(columns))}; name them prompt and completion, "
+            "chosen and rejected, or messages."
+        )
+    return names, fitting
+
+
+def _read_cells(cells: dict[str, str]) -> dict[str, Any]:
+    """A table's cells may spell out messages. A completion that alone looks like them stays text."""
+    needed = ("chosen", "rejected") if "chosen" in cells else cells
+    if not any(cells[side] for side in needed):
+        raise InputError(f"{' and '.join(needed)} are empty; delete rows of totals, units or notes.")
+    spelled = [side for side, cell in cells.items() if _SPELLED_MESSAGES.match(cell)]
+    if spelled == ["completion"]:
+        return cells
+    return cells | {side: _unspelled(cells[side], side) for side in spelled}
+
+
+def _unspelled(cell: str, side: str) -> Any:
+    """They are JSON, or Python's repr where pandas wrote them."""
     try:
         return json.loads(cell) if '"' in cell[: cell.index(":")] else ast.literal_eval(cell.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise InputError(
-            f"the {role} begins as a list of messages but is not one; write it as JSON."
+            f"the {side} begins as a list of messages but is not one; write it as JSON."
         ) from None
 
 
-def _side(value: Any, role: str) -> Any:
+def _entry(sides: dict[str, Any], columns: dict[str, Any]) -> Item | Pair:
+    sides = {side: _text_or_messages(value, side) for side, value in sides.items()}
+    if "completion" in sides:
+        return Item(sides["prompt"], sides["completion"], columns=columns)
+    if "chosen" in sides:
+        return _pair(sides.get("prompt"), sides["chosen"], sides["rejected"], columns)
+    if not (messages := sides["messages"]) or isinstance(messages, str):
+        raise InputError(f"messages is {reprlib.repr(messages)}; expected a list of messages.")
+    prompt = as_entry(messages).prompt
+    return Item(prompt, messages[len(prompt) :], columns=columns)
+
+
+def _text_or_messages(value: Any, side: str) -> str | list[Message]:
     if isinstance(value, str) or type(value) is int:  # a whole number has one spelling, unlike 4.50 or true
         return str(value)
     if not isinstance(value, list):
-        raise InputError(f"the {role} is {reprlib.repr(value)}; expected text or a list of messages.")
-    return [_message(turn, role) for turn in value]
+        raise InputError(f"the {side} is {reprlib.repr(value)}; expected text or a list of messages.")
+    return [_message(turn, side) for turn in value]
 
 
-def _message(turn: Any, role: str) -> Message:
+def _message(turn: Any, side: str) -> Message:
     # Columnar files give every message each other's keys, and templates test for a key's presence.
     kept = {key: part for key, part in turn.items() if part is not None} if isinstance(turn, dict) else {}
     if not (isinstance(kept.get("role"), str) and ("content" in kept or kept.get("tool_calls"))):
-        raise InputError(f"the {role} holds {reprlib.repr(turn)}; expected a message with role and content.")
-    if (speaker := kept["role"].strip().lower()) not in ROLES:  # some templates drop such a turn silently
-        raise InputError(f"a message has the role {reprlib.repr(speaker)}; use one of {', '.join(ROLES)}.")
-    return {"content": "", **kept, "role": speaker}
+        raise InputError(f"the {side} holds {reprlib.repr(turn)}; expected a message with role and content.")
+    if (role := kept["role"].strip().lower()) not in ROLES:  # some templates drop such a turn silently
+        raise InputError(f"a message has the role {reprlib.repr(role)}; use one of {', '.join(ROLES)}.")
+    return {"content": "", **kept, "role": role}
 
 
 def _pair(prompt: Any, chosen: Any, rejected: Any, meta: dict[str, Any]) -> Pair:
@@ -195,14 +191,3 @@ def _pair(prompt: Any, chosen: Any, rejected: Any, meta: dict[str, Any]) -> Pair
     pair = Pair(prompt, chosen, rejected, axis, family or None, meta)
     pair.sides  # noqa: B018  # building them checks the messages
     return pair
-
-
-_table = partial(formats.table_records, is_header=_is_header)
-_FORMATS: dict[str, Callable[[Path], formats.Records]] = {
-    ".jsonl": formats.json_records,
-    ".ndjson": formats.json_records,
-    ".json": formats.json_records,
-    ".csv": _table,
-    ".tsv": _table,
-    ".parquet": formats.parquet_records,
-}
