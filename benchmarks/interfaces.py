@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from benchmarks import workloads
 from benchmarks.harness import OURS, cost, heading, ours, peak_megabytes, race, row, seconds
 from benchmarks.workloads import Shape, tokenizer
-from reward_lens.cli.app import app
+from reward_lens.cli import app
 from reward_lens.conformance import run_gate
 from reward_lens.integrations import SignalReward
 from reward_lens.signals import from_tiny, load_signal, wrap_hf_model

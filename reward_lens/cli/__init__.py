@@ -3,13 +3,25 @@
 import sys
 from collections.abc import Sequence
 
+from typer import Typer
+
+from reward_lens.cli import audit, check, replay, report, score, serve
+from reward_lens.core.errors import ConformanceError, RewardLensError
+from reward_lens.core.text import printable
+
+app = Typer(
+    help="Gate, score and watch the rewards that post-train language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (check.check, score.score, audit.audit, report.report, replay.replay, serve.serve):
+    app.command()(command)
+
 
 def main(args: Sequence[str] | None = None) -> None:
     """Exits with 0 on success, 1 when a grader fails the gate, and 2 on bad use or bad input."""
-    from reward_lens.cli.app import app
-    from reward_lens.core.errors import ConformanceError, RewardLensError
-    from reward_lens.core.text import printable
-
     try:
         app(args, prog_name="reward-lens")
     except ConformanceError as error:

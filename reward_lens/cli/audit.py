@@ -8,6 +8,9 @@ from typing import Annotated
 from typer import Option
 
 from reward_lens.cli.options import Grader, Json, with_grader
+from reward_lens.core.errors import InputError
+from reward_lens.core.text import printable
+from reward_lens.data import read_pairs
 
 
 @with_grader
@@ -22,10 +25,6 @@ def audit(
     """Find out what a grader pays for, and where in the model that happens."""
     from rich.console import Console
     from rich.progress import Progress
-
-    from reward_lens.core.errors import InputError
-    from reward_lens.core.text import printable
-    from reward_lens.data import read_pairs
 
     overwrites_pairs = pairs and output.resolve() == pairs.resolve()
     if overwrites_pairs or output.is_dir() or not os.access(output.parent, os.W_OK):

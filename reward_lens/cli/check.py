@@ -7,7 +7,9 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from reward_lens.cli.options import Grader, Json, with_grader
+from reward_lens.cli.options import Golden, Grader, Json, Pairs, Waive, with_grader
+from reward_lens.core.errors import CheckpointError, ConformanceError
+from reward_lens.data import read_pairs, read_rows
 
 ITEMS_READ = 64
 
@@ -15,18 +17,15 @@ ITEMS_READ = 64
 @with_grader
 def check(
     grader: Grader,
-    pairs: Annotated[Path | None, Option(help="Your preferences, for a test of quality.")] = None,
+    pairs: Pairs = None,
     items: Annotated[Path | None, Option(help=f"Real inputs to check on; the first {ITEMS_READ}.")] = None,
-    golden: Annotated[Path | None, Option(help="Compare with the scores saved in this file.")] = None,
+    golden: Golden = None,
     save_golden: Annotated[Path | None, Option(help="If the grader passes, save its scores here.")] = None,
-    waive: Annotated[list[str] | None, Option(help="A check to let through; repeatable.")] = None,
+    waive: Waive = None,
     strict: Annotated[bool, Option("--strict", help="Fail on findings too.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check a grader before it trains anything. Exit 0 if it passes, 1 if it fails, 2 on bad use."""
-    from reward_lens.core.errors import CheckpointError, ConformanceError
-    from reward_lens.data import read_pairs, read_rows
-
     preferences = read_pairs(pairs) if pairs else None
     view = [row.entry() for row in islice(read_rows(items), ITEMS_READ)] if items else None
 
@@ -37,9 +36,8 @@ def check(
     except ConformanceError as error:
         report = error.report
     except CheckpointError as error:  # the grader is broken, not the command
-        report = conformance.ConformanceReport(
-            grader.model, [conformance.CheckResult("load", "fail", str(error))]
-        )
+        unloaded = conformance.CheckResult("load", "fail", str(error))
+        report = conformance.ConformanceReport(grader.model, [unloaded])
     else:
         report = conformance.run_gate(
             signal,

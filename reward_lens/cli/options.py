@@ -1,9 +1,10 @@
-"""What commands share: MODEL with its options, and --json."""
+"""What commands share: MODEL with its options, the gate's options, RUN and --json."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
@@ -12,6 +13,12 @@ if TYPE_CHECKING:
     from reward_lens.signals import Signal
 
 Json = Annotated[bool, Option("--json", help="Print machine-readable JSON.")]
+Run = Annotated[Path, Argument(metavar="RUN", help="The trainer's output_dir, or one record in it.")]
+Pairs = Annotated[Path | None, Option(help="Your preferences, for a test of quality.")]
+Golden = Annotated[Path | None, Option(help="Compare with the scores saved in this file.")]
+Waive = Annotated[list[str] | None, Option(help="A check to let through; repeatable.")]
+_Format = Literal["chat", "plain", "pair", "raw"]
+_Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 @dataclass(frozen=True)
@@ -27,13 +34,9 @@ class Grader:
     convention: Annotated[str | None, Option(help="How MODEL was saved, if its files mislead.")] = None
     tokenizer: Annotated[str | None, Option(help="Another folder or name for the tokenizer.")] = None
     base: Annotated[str | None, Option(help="The base model of a LoRA adapter.")] = None
-    format: Annotated[
-        Literal["chat", "plain", "pair", "raw"] | None, Option(help="How an item becomes text.")
-    ] = None
+    format: Annotated[_Format | None, Option(help="How an item becomes text.")] = None
     device: Annotated[str | None, Option(help="cpu, cuda:0, ..., or auto to spread a large model.")] = None
-    dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, Option(help="The trunk's dtype.")] = (
-        None
-    )
+    dtype: Annotated[_Dtype | None, Option(help="The trunk's dtype.")] = None
     offload_folder: Annotated[str | None, Option(help="Lets --device auto use the disk too.")] = None
     max_length: Annotated[int | None, Option(min=1, help="The most tokens in an item.")] = None
     allow_download: Annotated[bool, Option("--allow-download", help="Fetch MODEL from the hub.")] = False
@@ -43,10 +46,8 @@ class Grader:
     def load(self) -> "Signal":
         from reward_lens.signals import load_signal
 
-        options = {
-            name: value for name, value in vars(self).items() if value and name not in ("model", "readout")
-        }
-        return load_signal(self.model, **options)
+        options = [name for name in vars(self) if name not in ("model", "readout")]
+        return load_signal(self.model, **{name: value for name in options if (value := getattr(self, name))})
 
 
 def with_grader(command: Callable[..., None]) -> Callable[..., None]:

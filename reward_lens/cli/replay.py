@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from reward_lens.cli.options import Grader, Json, with_grader
-from reward_lens.cli.report import Run
+from reward_lens.cli.options import Grader, Json, Run, with_grader
+from reward_lens.core.text import printable
 
 if TYPE_CHECKING:
     from reward_lens.monitor.replay import Replay
@@ -23,7 +23,6 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Grade a run's sampled rollouts with MODEL: which advantages flip, and does the hack still pay?"""
-    from reward_lens.core.text import printable
     from reward_lens.monitor import replay as replaying
 
     recorded = replaying.read_groups(run, reward, groups)

@@ -4,22 +4,18 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from reward_lens.cli.options import Json
-
-Run = Annotated[Path, Argument(metavar="RUN", help="The trainer's output_dir, or one record in it.")]
+from reward_lens.cli.options import Json, Run
+from reward_lens.core.text import printable
 
 
 def report(
     run: Run,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Write here, not beside the record.")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="By default, beside the record.")] = None,
     as_json: Json = False,
 ) -> None:
     """Rebuild the page of a live, finished or killed run, and print its path."""
-    from reward_lens.core.text import printable
     from reward_lens.report import write_report
 
     page = str(write_report(run, output))

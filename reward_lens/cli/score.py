@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 from typer import Argument, Exit, Option
 
 from reward_lens.cli.options import Grader, with_grader
+from reward_lens.core import InputError, Item, Pair, Readout
+from reward_lens.core.signal import find_readout
+from reward_lens.data import Row, read_rows
 
 if TYPE_CHECKING:
-    from reward_lens.core import Item, Pair, Readout
-    from reward_lens.data import Row
     from reward_lens.signals import Signal
 
 BATCH_ROWS, BATCH_CHARACTERS = 512, 2_000_000
@@ -27,9 +28,7 @@ _encode = json.JSONEncoder(allow_nan=False, default=str).encode
 def score(
     grader: Grader,
     file: Annotated[Path, Argument(metavar="FILE", help="JSON Lines, JSON, CSV, TSV or Parquet.")],
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="Write here, not to standard output.")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="In place of standard output.")] = None,
     column: Annotated[str, Option(help="The name of the new field.")] = "reward",
     as_json: Annotated[bool, Option("--json", help="Print the closing counts as JSON too.")] = False,
 ) -> None:
@@ -37,25 +36,25 @@ def score(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from reward_lens.core.signal import find_readout
-    from reward_lens.data import read_rows
-
     total, failed, reason = _count_rows(file, column), 0, f"{column}_error"
-    with _whole_or_nothing(output, file) as out:
+    with _whole_or_nothing(output, file) if output else nullcontext(sys.stdout) as out:
         signal = grader.load()
         readout = find_readout(signal, grader.readout)
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        hidden = as_json or out.isatty()
         with Progress(
-            *columns, console=Console(stderr=True), redirect_stdout=False, disable=hidden
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=Console(stderr=True),
+            redirect_stdout=False,
+            disable=as_json or out.isatty(),
         ) as progress:
             task = progress.add_task("Scoring", total=total)
-            for lines, entries in _batches(read_rows(file)):
-                for line, result in zip(lines, _rewards(signal, entries, readout), strict=True):
+            for rows in _batches(read_rows(file)):
+                results = _rewards(signal, [row.entry() for row in rows], readout)
+                for row, result in zip(rows, results, strict=True):
                     added = {column: None, reason: result} if isinstance(result, str) else {column: result}
                     failed += reason in added
-                    out.write(f"{line[:-1]}, {_encode(added)[1:]}\n")
-                progress.advance(task, len(lines))
+                    out.write(_strict_json(row.fields | added) + "\n")
+                progress.advance(task, len(rows))
     if as_json:
         print(_encode({"rows": total, "failed": failed}), file=sys.stdout if output else sys.stderr)
     elif failed:
@@ -65,9 +64,6 @@ def score(
 
 def _count_rows(file: Path, column: str) -> int:
     """A first pass, so that a bad row stops the command in seconds and not after hours of scoring."""
-    from reward_lens.core.errors import InputError
-    from reward_lens.data import read_rows
-
     count = 0
     for row in read_rows(file):
         if column in row.fields or f"{column}_error" in row.fields:
@@ -78,12 +74,7 @@ def _count_rows(file: Path, column: str) -> int:
 
 
 @contextmanager
-def _whole_or_nothing(output: Path | None, file: Path) -> Iterator[TextIO]:
-    from reward_lens.core.errors import InputError
-
-    if output is None:
-        yield sys.stdout
-        return
+def _whole_or_nothing(output: Path, file: Path) -> Iterator[TextIO]:
     target = output.resolve()
     if target.suffix.lower() in (".csv", ".tsv", ".parquet") or not target.parent.is_dir():
         raise InputError(f"Cannot write JSON Lines to {output}; name a .jsonl file in a folder that exists.")
@@ -97,17 +88,16 @@ def _whole_or_nothing(output: Path | None, file: Path) -> Iterator[TextIO]:
         partial.replace(target)
 
 
-def _batches(rows: Iterable["Row"]) -> Iterator[tuple[list[str], list["Item | Pair"]]]:
-    lines, entries, size = [], [], 0
+def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch, characters = [], 0
     for row in rows:
-        lines.append(_strict_json(row.fields))
-        entries.append(row.entry())
-        size += len(lines[-1])
-        if len(lines) == BATCH_ROWS or size > BATCH_CHARACTERS:
-            yield lines, entries
-            lines, entries, size = [], [], 0
-    if lines:
-        yield lines, entries
+        batch.append(row)
+        characters += len(str(row.fields))
+        if len(batch) == BATCH_ROWS or characters > BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 def _strict_json(fields: dict[str, Any]) -> str:
@@ -118,10 +108,8 @@ def _strict_json(fields: dict[str, Any]) -> str:
         return _encode(json.loads(json.dumps(fields, default=str), parse_constant=lambda _: None))
 
 
-def _rewards(signal: "Signal", entries: Sequence["Item | Pair"], readout: "Readout") -> list[float | str]:
+def _rewards(signal: "Signal", entries: Sequence[Item | Pair], readout: Readout) -> list[float | str]:
     """Each entry's reward, or why it has none. A refused batch is halved until the refused row is alone."""
-    from reward_lens.core.errors import InputError
-
     try:
         scores = signal.score_entries(entries, readout)
     except InputError as error:

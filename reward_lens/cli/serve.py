@@ -1,13 +1,13 @@
-"""reward-lens serve: gate a grader, then score other processes' rollouts over HTTP."""
+"""`reward-lens serve`: gate a grader, then score other processes' rollouts over HTTP."""
 
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option, echo
+from typer import Option
 
-from reward_lens.cli.options import Grader, with_grader
-from reward_lens.core.errors import ConformanceError, InputError
+from reward_lens.cli.options import Golden, Grader, Pairs, Waive, with_grader
+from reward_lens.core.errors import InputError
+from reward_lens.data import read_pairs
 
 
 @with_grader
@@ -15,31 +15,26 @@ def serve(
     grader: Grader,
     host: Annotated[str, Option(help="Any but a loopback address needs REWARD_LENS_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    pairs: Annotated[Path | None, Option(help="Preference pairs on which the gate tests quality.")] = None,
-    golden: Annotated[Path | None, Option(help="Scores saved from a known-good load.")] = None,
-    waive: Annotated[list[str] | None, Option(help="A check to let through; may be repeated.")] = None,
+    pairs: Pairs = None,
+    golden: Golden = None,
+    waive: Waive = None,
     max_body_mib: Annotated[int, Option(min=1, help="A larger request gets 413.")] = 32,
     max_queue: Annotated[int, Option(min=1, help="With more items waiting, a request gets 429.")] = 65536,
 ) -> None:
     """Gate MODEL, then serve it to trainers. Exits with 1 if the gate fails."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise InputError("The server needs FastAPI and uvicorn; install this package with its [serve] extra.")
-    from reward_lens.data import read_pairs
     from reward_lens.integrations import server
 
     server.required_token(host)  # before the minutes that a large model takes to load
     preferences = read_pairs(pairs) if pairs else None
-    try:
-        server.serve(
-            grader.load(),
-            host=host,
-            port=port,
-            readout=grader.readout,
-            limits=server.Limits(body_bytes=max_body_mib * 2**20, queue_items=max_queue),
-            pairs=preferences,
-            golden=golden,
-            waive=waive or (),
-        )
-    except ConformanceError as error:
-        echo(str(error), err=True)
-        raise Exit(1) from None
+    server.serve(
+        grader.load(),
+        host=host,
+        port=port,
+        readout=grader.readout,
+        limits=server.Limits(body_bytes=max_body_mib * 2**20, queue_items=max_queue),
+        pairs=preferences,
+        golden=golden,
+        waive=waive or (),
+    )
