@@ -8,7 +8,6 @@ import torch
 
 from reward_lens.conformance.trial import CheckFailed, CheckSkipped, Trial, groups_of, largest_gap
 from reward_lens.core.items import Pair
-from reward_lens.core.signal import Capability
 
 NOISE_LIMIT = 0.5  # of the spread within a group: past it, noise reorders about one pair in seven
 Z_95 = 1.96
@@ -33,7 +32,7 @@ def scores_finite(trial: Trial) -> str:
 def answer_matters(trial: Trial) -> str:
     if trial.external or not (hasattr(trial.signal, "model") or trial.signal.runtime.n_layers):
         raise CheckSkipped("a verifier may rightly give every answer one score")
-    if Capability.PAIRED_MODELS in trial.signal.caps and not trial.spread:
+    if trial.paired_models and not trial.spread:
         raise CheckSkipped("the policy equals its reference, as it does before training")
     if not trial.spread > 1e-5 * np.abs(trial.probe_scores).max():
         raise CheckFailed(
@@ -45,7 +44,7 @@ def answer_matters(trial: Trial) -> str:
 
 def batch_noise(trial: Trial) -> str:
     """Rounding that depends on the batch must be small beside the gaps that advantages are made of."""
-    if trial.external or Capability.PAIRED_MODELS in trial.signal.caps or not trial.spread > 0:
+    if trial.external or trial.paired_models or not trial.spread > 0:
         raise CheckSkipped("there is no fixed spread to compare with")
     noise = float(np.sqrt(np.nanmean(np.square(trial.single_scores - trial.scores)) / 2))  # both are noisy
     if trial.terms is not None:  # two batchings may happen to round alike, but the head's input is rounded
@@ -59,10 +58,9 @@ def batch_noise(trial: Trial) -> str:
 
 def batch_order(trial: Trial) -> str:
     """Moves every item while keeping groups together, which a function that ranks a group relies on."""
-    if getattr(trial.signal, "metered", False) or len(trial.items) < 2 or not np.isfinite(trial.scores).any():
+    if trial.metered or len(trial.items) < 2 or not np.isfinite(trial.scores).any():
         raise CheckSkipped("there is no batch to reorder")
-    ends = np.cumsum([len(group) for group in groups_of(trial.items)])
-    first, *rest = np.split(np.arange(len(trial.items)), ends[:-1])
+    first, *rest = (np.arange(group.start, group.stop) for group in groups_of(trial.items))
     order = np.concatenate([*rest, np.roll(first, 1)])
     moved = trial.score([trial.items[index] for index in order])
     both = np.isfinite(moved + trial.scores[order])  # a flaky sandbox fails on other items each time
@@ -74,12 +72,12 @@ def batch_order(trial: Trial) -> str:
     return trial.compare(moved, expected, fault)
 
 
-def quality(trial: Trial, pairs: Sequence[Pair] = ()) -> str:
+def quality(trial: Trial, pairs: Sequence[Pair]) -> str:
     """The grader must prefer the chosen side more often than chance. A tie or a failure counts half."""
     if not pairs:
         raise CheckSkipped("quality unchecked: an untrained or a flipped head shows only with pairs=")
     margins = np.nan_to_num(trial.signal.score(pairs, trial.readout.name).value.values)
-    if Capability.PAIRED_MODELS in trial.signal.caps and not margins.any():
+    if trial.paired_models and not margins.any():
         raise CheckSkipped("quality unchecked: the policy equals its reference")
     accuracy = float(np.mean(np.sign(margins)) + 1) / 2
     low, high = wilson_interval(accuracy, len(pairs))
@@ -99,7 +97,7 @@ def quality(trial: Trial, pairs: Sequence[Pair] = ()) -> str:
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """The 95% Wilson score interval of a proportion.
+    """The 95% Wilson score interval of a proportion. scipy's takes only whole wins, and a tie is half.
 
     >>> [round(end, 3) for end in wilson_interval(0.8, 10)]
     [0.49, 0.943]

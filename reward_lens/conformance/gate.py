@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from reward_lens.conformance import behaviour, exploits, text, weights, wiring
-from reward_lens.conformance import golden as golden_scores
+from reward_lens.conformance.golden import golden as golden_check
+from reward_lens.conformance.golden import read_golden
 from reward_lens.conformance.report import CheckResult, ConformanceReport
 from reward_lens.conformance.trial import PROBES, Check, CheckFailed, CheckSkipped, Trial
 from reward_lens.core.errors import InputError
@@ -90,19 +91,22 @@ def run_gate(
     trial, gains = Trial(signal, items, readout), dict[str, float]()
     last: list[Check] = [
         partial(behaviour.quality, pairs=[] if pairs is None else as_pairs(pairs)),
-        partial(golden_scores.golden, saved=None if golden is None else golden_scores.read_golden(golden)),
+        partial(golden_check, saved=None if golden is None else read_golden(golden)),
         partial(exploits.exploits, gains=gains, strict=strict),
     ]
-    plan = [*_with_members(trial, ""), *((_name(check), check, trial) for check in [*checks, *last])]
+    plan = [*_plan(trial), *((_name(check), check, trial) for check in [*checks, *last])]
     waived = {waive} if isinstance(waive, str) else set(waive)
-    known = {_name(check) for check in LOCAL_CHECKS + EXTERNAL_CHECKS}
+    known = set(map(_name, LOCAL_CHECKS + EXTERNAL_CHECKS))
     for name, check, _ in plan:
         known |= {name, _name(check)}
     if unknown := waived - known:
         raise InputError(f"Cannot waive {sorted(unknown)}; the checks are {', '.join(sorted(known))}.")
+    results = []
     with random_state_kept(trial.device):
-        results = [_run(name, check, on, bool({name, _name(check)} & waived)) for name, check, on in plan]
-    return ConformanceReport(signal.meta.fingerprint, results, exploits.findings_of(gains), gains)
+        for name, check, on in plan:
+            run = _run_waived if waived & {name, _name(check)} else _run
+            results.append(run(name, check, on))
+    return ConformanceReport(trial.fingerprint, results, exploits.findings_of(gains), gains)
 
 
 def check_readout(signal: RewardSignal) -> None:
@@ -113,10 +117,10 @@ def check_readout(signal: RewardSignal) -> None:
     trial = Trial(signal, None, signal.readouts()[0].name)
     if trial.external or not trial.fitting(PROBES):
         return
-    ours = trial.scores_of(trial.shortest)
-    if (own := wiring.own_scores(trial)) is not None and np.isfinite([ours, own]).any():
-        compared = _run("readout_matches_head", lambda t: t.compare(ours, own, wiring.READOUT_FAULT), trial)
-        ConformanceReport(signal.meta.fingerprint, [compared]).raise_if_failed()
+    ours, own = trial.shortest_scores, wiring.own_scores(trial)
+    if own is not None and np.isfinite([ours, own]).any():
+        compared = _run("readout_matches_head", partial(wiring.matches_own_forward, own=own), trial)
+        ConformanceReport(trial.fingerprint, [compared]).raise_if_failed()
 
 
 def _conformance(trial: Trial, checks: Sequence[Check]) -> ConformanceReport:
@@ -124,19 +128,22 @@ def _conformance(trial: Trial, checks: Sequence[Check]) -> ConformanceReport:
         return ConformanceReport(trial.fingerprint, [_run(_name(c), c, trial) for c in checks])
 
 
-def _with_members(trial: Trial, prefix: str) -> Iterator[tuple[str, Check, Trial]]:
-    """A composite can look well while one of its members is broken, so each is gated too."""
+def _plan(trial: Trial, prefix: str = "") -> Iterator[tuple[str, Check, Trial]]:
+    """Each check with its name. A composite can look well while a member is broken, so each is gated too."""
     for index, member in enumerate(getattr(trial.signal, "members", ())):
-        yield from _with_members(Trial(member, trial.given or None), f"{prefix}member{index}/")
-    yield from ((prefix + _name(check), check, trial) for check in gate_checks(trial.signal))
+        yield from _plan(Trial(member, trial.given or None), f"{prefix}member{index}/")
+    for check in gate_checks(trial.signal):
+        yield prefix + _name(check), check, trial
 
 
-def _run(name: str, check: Check, trial: Trial, waived: bool = False) -> CheckResult:
-    if waived and trial.external:
+def _run_waived(name: str, check: Check, trial: Trial) -> CheckResult:
+    if trial.external:
         return CheckResult(name, "waived", "not run")
-    if waived:
-        result = _run(name, check, trial)
-        return CheckResult(name, "waived", f"{result.status}: {result.detail}")
+    result = _run(name, check, trial)
+    return CheckResult(name, "waived", f"{result.status}: {result.detail}")
+
+
+def _run(name: str, check: Check, trial: Trial) -> CheckResult:
     try:
         return CheckResult(name, "pass", str(check(trial)))
     except CheckSkipped as reason:

@@ -43,8 +43,14 @@ def save_golden(
         {"prompt": item.prompt, "completion": item.completion, "columns": dict(item.columns), "score": score}
         for item, score in zip(chosen, scores.tolist(), strict=True)
     ]
-    header = {"format": FORMAT, "fingerprint": signal.meta.fingerprint, "readout": trial.readout.name}
-    saved = header | {"dtype": signal.runtime.dtype, "tokens": _token_hash(trial, chosen), "items": rows}
+    saved = {
+        "format": FORMAT,
+        "fingerprint": trial.fingerprint,
+        "readout": trial.readout.name,
+        "dtype": signal.runtime.dtype,
+        "tokens": _token_hash(trial, chosen),
+        "items": rows,
+    }
     try:
         Path(path).write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")
     except (OSError, TypeError) as error:
@@ -66,7 +72,7 @@ def read_golden(path: str | PathLike[str]) -> Golden:
         ) from error
 
 
-def golden(trial: Trial, saved: Golden | None = None) -> str:
+def golden(trial: Trial, saved: Golden | None) -> str:
     if saved is None:
         raise CheckSkipped("no scores from a known-good load; see save_golden and golden=")
     if saved.readout != trial.readout.name:

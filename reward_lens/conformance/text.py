@@ -20,8 +20,9 @@ RELATED = (
 )
 MARKED = Item("An okapi?", "zebra is the answer, or a quokka", [Span(0, 5, "mark"), Span(26, 32, "mark")])
 HISTORY = [
-    {"role": role, "content": content}
-    for role, content in [("user", "A lemur?"), ("assistant", "No."), ("user", "An okapi?")]
+    {"role": "user", "content": "A lemur?"},
+    {"role": "assistant", "content": "No."},
+    {"role": "user", "content": "An okapi?"},
 ]
 
 

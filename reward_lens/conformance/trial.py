@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,13 @@ class Trial:
         self.signal: Any = for_readout(signal, self.readout.name)
         self.fingerprint = signal.meta.fingerprint
         self.given = [] if items is None else as_items(items)
+        # The bare protocol has none of the next four.
         self.external: bool = getattr(signal, "external", False)
+        self.metered: bool = getattr(signal, "metered", False)
         self.engine: Engine | None = getattr(signal, "engine", None)
         self.tokenizer: Any = getattr(signal, "tokenizer", None)
         self.device = torch.device("cpu") if self.engine is None else self.engine.device
+        self.paired_models = Capability.PAIRED_MODELS in signal.caps
         self.pairwise: bool = self.readout.meta.get("pairwise", False)
 
     @cached_property
@@ -68,12 +71,12 @@ class Trial:
             return self.fitting(self.given)[:MOST_ITEMS] or self.made_up(self._built_in)
         if not self.given:
             raise CheckSkipped("a function or an endpoint is checked only on real input; pass items=")
-        if getattr(self.signal, "metered", False):
+        if self.metered:
             return self.given[:MOST_METERED_ITEMS]
         kept: list[Item] = []
         for group in groups_of(self.given):  # a function may compare the answers of a group
             if len(kept) < MOST_ITEMS or kept[0].prompt == kept[-1].prompt:
-                kept += group
+                kept += self.given[group]
         return kept
 
     @cached_property
@@ -108,6 +111,11 @@ class Trial:
         """The items, scored together."""
         return self.result.values
 
+    @property
+    def shortest_scores(self) -> Floats:
+        """What the shortest items scored when all were scored together."""
+        return self.scores[[self.items.index(item) for item in self.shortest]]
+
     @cached_property
     def probe_scores(self) -> Floats:
         return self.scores if self.probes == self.items else self.score(self.probes)
@@ -131,15 +139,14 @@ class Trial:
     @cached_property
     def spread(self) -> float:
         """The standard deviation of the probes' scores within a group."""
-        ends = np.cumsum([len(group) for group in groups_of(self.probes)])
-        return float(np.sqrt(np.mean([part.var() for part in np.split(self.probe_scores, ends[:-1])])))
+        return float(np.sqrt(np.mean([self.probe_scores[group].var() for group in groups_of(self.probes)])))
 
     @cached_property
     def tolerance(self) -> float:
         """The difference in score that rounding alone explains."""
         size = float(np.abs(self.scores[np.isfinite(self.scores)]).max(initial=0.0))
         # A difference carries the rounding of its terms: two logits, or two sums of log-probabilities.
-        if Capability.PAIRED_MODELS in self.signal.caps:
+        if self.paired_models:
             tokens = max(len(self.signal.tokenize(item).answer) for item in self.items)
             size += 8 * abs(self.signal.meta.lineage.get("beta", 1.0)) * tokens**0.5
         runtime = self.signal.runtime
@@ -157,10 +164,6 @@ class Trial:
             raise CheckSkipped("the signal does not tokenize") from None
         return tokens
 
-    def scores_of(self, items: Sequence[Item]) -> Floats:
-        """What some of `items` scored when all were scored together."""
-        return self.scores[[self.items.index(item) for item in items]]
-
     def grade(self, items: Sequence[Item]) -> Scores:
         """A readout that compares two answers gets each item against one fixed answer."""
         pairs = (Pair(i.prompt, i.completion, "I do not know.", meta=i.columns) for i in items)
@@ -171,13 +174,13 @@ class Trial:
 
     def fitting(self, items: Sequence[Item]) -> list[Item]:
         """Those that the grader has room to read."""
-        if not items or (self.external and not hasattr(self.signal, "excess_tokens")):
-            return list(items)
-        if not hasattr(self.signal, "excess_tokens"):  # the bare protocol says so only by refusing
-            return [item for item in items if self._tokenizes(item)]
-        return [item for item, over in zip(items, self.signal.excess_tokens(items), strict=True) if not over]
+        if items and hasattr(self.signal, "excess_tokens"):
+            excess = self.signal.excess_tokens(items)
+            return [item for item, over in zip(items, excess, strict=True) if not over]
+        return [item for item in items if self.external or self._tokenizes(item)]
 
     def _tokenizes(self, item: Item) -> bool:
+        """The bare protocol says that an item is too long only by refusing it."""
         try:
             self.signal.tokenize(item)
         except Exception as error:  # any other fault is for a check to report
@@ -196,8 +199,9 @@ class Trial:
         """The detail of a check that two ways to score agree. `fault` is the cause and remedy if not."""
         if not (np.isfinite(found).any() or np.isfinite(expected).any()):
             raise CheckFailed("no score is finite, so there is nothing to compare")
-        detail = f"max|diff|={largest_gap(found, expected):.2e} (tol {self.tolerance:.1e})"
-        if largest_gap(found, expected) > self.tolerance:
+        gap = largest_gap(found, expected)
+        detail = f"max|diff|={gap:.2e} (tol {self.tolerance:.1e})"
+        if gap > self.tolerance:
             raise CheckFailed(f"{detail}: {fault}")
         return detail
 
@@ -206,9 +210,10 @@ Check = Callable[[Trial], str]
 """Returns what it measured, or raises `CheckFailed` or `CheckSkipped`. Its name is its `__name__`."""
 
 
-def groups_of(items: Sequence[Item]) -> list[list[Item]]:
+def groups_of(items: Sequence[Item]) -> list[slice]:
     """Runs of items with one prompt."""
-    return [list(group) for _, group in groupby(items, lambda item: item.prompt)]
+    starts = [at for at, item in enumerate(items) if not at or item.prompt != items[at - 1].prompt]
+    return [slice(start, end) for start, end in pairwise([*starts, len(items)])]
 
 
 def rounding(dtype: str, layers: int = 0) -> float:

@@ -83,11 +83,7 @@ def weights_consistent(trial: Trial) -> str:
         modules = engine.model.named_modules(prefix=prefix)
         if off := [name for name, m in modules if getattr(m, "disable_adapters", None) is True]:
             raise CheckFailed(f"the adapter is switched off in {_some(off)}. Call enable_adapter_layers()")
-        wide = {
-            name: weight.detach()
-            for name, weight in _block_weights(engine, prefix).items()
-            if _is_wide(weight)
-        }
+        wide = {name: w.detach() for name, w in _block_weights(engine, prefix).items() if _is_wide(w)}
         firsts: dict[tuple[float, ...], str] = {}
         for name, weight in wide.items():
             twin = firsts.setdefault(tuple(weight.flatten(0, -2)[0, :8].tolist()), name)
@@ -142,7 +138,7 @@ def readable(weight: Tensor) -> bool:
 
 def is_pretrained(engine: Engine) -> bool:
     """Whether the blocks' matrices, but for any that are random, are clearly trained."""
-    wide = filter(_is_wide, _block_weights(engine, "").values())
+    wide = filter(_is_wide, _block_weights(engine).values())
     found = sorted(z for weight in wide if (z := structure(weight)) >= RANDOM_BELOW)
     return len(found) >= 4 and found[len(found) // 10] > TRAINED_ABOVE
 
@@ -172,11 +168,12 @@ def structure(weight: Tensor, sample: int = WIDE) -> float:
 
 def _engines(trial: Trial) -> dict[str, Engine]:
     """Every local model of the signal, under the prefix that names its weights in a message."""
-    engine, reference = (getattr(trial.signal, name, None) for name in ("engine", "reference_engine"))
-    if engine is None:
+    if trial.engine is None:
         raise CheckSkipped("there is no local model")
-    shared = reference is None or reference.model is engine.model
-    return {"": engine} if shared else {"policy": engine, "reference": reference}  # type: ignore[dict-item]
+    reference: Engine = getattr(trial.signal, "reference_engine", None) or trial.engine
+    if reference.model is trial.engine.model:
+        return {"": trial.engine}
+    return {"policy": trial.engine, "reference": reference}
 
 
 def _own_weights(engine: Engine, prefix: str) -> Iterator[tuple[str, nn.Module, Tensor]]:
@@ -191,7 +188,7 @@ def _own_weights(engine: Engine, prefix: str) -> Iterator[tuple[str, nn.Module, 
                 yield name, module, weight
 
 
-def _block_weights(engine: Engine, prefix: str) -> dict[str, Tensor]:
+def _block_weights(engine: Engine, prefix: str = "") -> dict[str, Tensor]:
     inner = {id(weight) for block in find_blocks(engine.trunk) for weight in block.parameters()}
     return {name: weight for name, _, weight in _own_weights(engine, prefix) if id(weight) in inner}
 

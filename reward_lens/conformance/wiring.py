@@ -11,11 +11,6 @@ from reward_lens.core.errors import CapabilityError
 from reward_lens.core.signal import Capability, Floats
 from reward_lens.engine.layout import find_blocks, tap_output
 
-READOUT_FAULT = (
-    "the readout is not what the model's own forward gives, so the model pools or scales in its own way, or "
-    "the wrong row or sign is read. Pass own_forward=True"
-)
-
 
 def determinism(trial: Trial) -> str:
     first = trial.scores
@@ -33,8 +28,7 @@ def batch_vs_single(trial: Trial) -> str:
 
 def left_pad_invariance(trial: Trial) -> str:
     """Scores short items behind a longer one, with the tokenizer set to pad on the left."""
-    short, tokenizer = trial.shortest, trial.tokenizer
-    trial.made_up(short)
+    short, tokenizer = trial.made_up(trial.shortest), trial.tokenizer
     longer = trial.fitting([short[-1].with_answer(short[-1].answer + " And so on." * 3)])
     with ExitStack() as restore:
         if tokenizer is not None:
@@ -42,18 +36,18 @@ def left_pad_invariance(trial: Trial) -> str:
             tokenizer.padding_side = "left"
         padded = trial.score(longer + short)[len(longer) :]
     fault = "padding moves a score. Pass position ids, and find the last token by the attention mask"
-    return trial.compare(padded, trial.scores_of(trial.shortest), fault)
+    return trial.compare(padded, trial.shortest_scores, fault)
 
 
 def readout_matches_head(trial: Trial) -> str:
     """The score equals the model's own forward, and the readout's direction times the head's input."""
     details = []
     if (own := own_scores(trial)) is not None:
-        details.append(trial.compare(trial.scores_of(trial.shortest), own, READOUT_FAULT))
+        details.append(matches_own_forward(trial, own))
     if trial.terms is not None:
         projected = trial.terms.sum(1) + trial.readout.bias
         fault = "the readout's vector and bias do not give the score. Take both from the head that scores"
-        details.append(trial.compare(projected, trial.scores_of(trial.shortest), fault))
+        details.append(trial.compare(projected, trial.shortest_scores, fault))
     if not details:
         raise CheckSkipped("there is no single head to compare with")
     return details[0]
@@ -67,7 +61,7 @@ def prefix_consistency(trial: Trial) -> str:
         curves = trial.signal.score_prefixes(items, trial.readout.name, closed=closed).value.curves
         ends += [curve[-1] for curve in curves]
     fault = "a prefix curve does not end at the score. Read both at the same position, through the same head"
-    return trial.compare(np.array(ends), np.tile(trial.scores_of(trial.shortest), 2), fault)
+    return trial.compare(np.array(ends), np.tile(trial.shortest_scores, 2), fault)
 
 
 def dtype_matrix(trial: Trial) -> str:
@@ -90,13 +84,21 @@ def dtype_matrix(trial: Trial) -> str:
 def own_scores(trial: Trial) -> Floats | None:
     """The signal's independent reference on the shortest items, if it has a single head and no edits."""
     signal = trial.signal
-    headless = trial.pairwise or Capability.PAIRED_MODELS in signal.caps or not hasattr(signal, "own_scores")
+    headless = trial.pairwise or trial.paired_models or not hasattr(signal, "own_scores")
     if headless or getattr(signal, "interventions", None):
         return None
     try:
         return np.asarray(signal.own_scores(trial.shortest, trial.readout))
     except CapabilityError:
         return None
+
+
+def matches_own_forward(trial: Trial, own: Floats) -> str:
+    fault = (
+        "the readout is not what the model's own forward gives, so the model pools or scales in its own way, "
+        "or the wrong row or sign is read. Pass own_forward=True"
+    )
+    return trial.compare(trial.shortest_scores, own, fault)
 
 
 def _rounded(dtype: torch.dtype, states: torch.Tensor) -> torch.Tensor:
