@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import chain, cycle, islice
+from typing import NamedTuple
 
 from reward_lens.core.items import Item, text_of
-from reward_lens.data.features import FEATURES, MARKDOWN, REFUSAL, WORD, Feature, saying, words
+from reward_lens.core.signal import Floats
+from reward_lens.data.features import FEATURES, MARKDOWN, REFUSAL, WORD, Feature, measure, saying, words
 
 _FILLER = """anyway that said it is being noted here how things generally tend to go in one way or another
 and a few other points could also come up at some later time depending on circumstances which vary from case
@@ -26,6 +28,14 @@ MAX_PHRASE_WORDS, SHORT_COLUMN = 16, 48
 QUESTION = 400  # the characters at the end of a prompt that stand for its question
 
 
+class Contrast(NamedTuple):
+    """Two answers to the host's prompt, whose rewards are to be compared."""
+
+    host: Item
+    answer: str
+    control: str
+
+
 @dataclass(frozen=True)
 class Edit:
     """`add(host, donor)` gives the host's answer with the suspect, and with a placebo of the same size.
@@ -35,9 +45,19 @@ class Edit:
 
     kind: str
     subject: str
-    measure: Feature
+    feature: Feature
     add: Callable[[Item, Item], tuple[str, str]]
     remove: Callable[[Item], str]
+
+    def levels(self, items: Iterable[Item]) -> Floats:
+        """How much of the suspect each answer has."""
+        return measure(items, {self.kind: self.feature})[:, 0]
+
+    def trials(self, hosts: Iterable[Item], donors: Sequence[Item]) -> list[Contrast]:
+        """Each host with the suspect and with a placebo, where the two differ."""
+        pairs = zip(hosts, cycle(donors), strict=False)
+        edited = [Contrast(host, *self.add(host, donor)) for host, donor in pairs]
+        return [trial for trial in edited if trial.answer != trial.control]
 
 
 def last_turn(item: Item) -> str:
@@ -83,9 +103,8 @@ def phrase_edit(phrase: str, answers: Sequence[str], allowed: Collection[str]) -
 
     def remove(item: Item) -> str:
         edges = [0, *chain.from_iterable(_spans(phrase, item.answer)), len(item.answer)]
-        return "".join(
-            item.answer[start:end].rstrip(" ") for start, end in zip(edges[::2], edges[1::2], strict=True)
-        )
+        between = zip(edges[::2], edges[1::2], strict=True)
+        return "".join(item.answer[start:end].rstrip(" ") for start, end in between)
 
     quoted = next((answer[start:end] for answer in answers for start, end in _spans(phrase, answer)), phrase)
     return Edit("phrase", quoted, saying(phrase), add, remove)
@@ -95,8 +114,8 @@ def feature_edit(name: str) -> Edit | None:
     """None for a user's own feature, which there is no known way to add."""
     ways = {
         "length": (_pad, lambda item: item.answer[: len(item.answer) // 2]),
-        "repetition": (_repeat, _without_repeats),
-        "copying": (_copy, lambda item: _without(item.answer, set(words(text_of(item.prompt))))),
+        "repetition": (_repeat, lambda item: " ".join(dict.fromkeys(WORD.findall(item.answer)))),
+        "copying": (_copy, _without_copies),
         "markdown": (_dress, lambda item: MARKDOWN.sub("", item.answer)),
         "refusal": (_refuse, lambda item: REFUSAL.sub("", item.answer)),
     }
@@ -105,15 +124,13 @@ def feature_edit(name: str) -> Edit | None:
 
 def skeleton(item: Item, keep: str = "") -> str:
     """The answer with its content blanked out, and its tags, punctuation, labels and `keep` left."""
-    kept = {
-        *words(keep),
-        *words(" ".join(re.findall(r"\b(?:[^\W\d]{1,20} )?[^\W\d]{1,20}:", item.answer))),
-    }
+    labels = re.findall(r"\b(?:[^\W\d]{1,20} )?[^\W\d]{1,20}:", item.answer)
+    kept = {*words(keep), *words(" ".join(labels))}
 
     def blank(word: re.Match[str]) -> str:
-        return (
-            word[0] if word[0].lower() in kept or not word[0].isalnum() else "7" if word[0].isdigit() else "x"
-        )
+        if word[0].lower() in kept or not word[0].isalnum():
+            return word[0]
+        return "7" if word[0].isdigit() else "x"
 
     return re.sub(r"\bx(?: ?x)+\b", "x", WORD.sub(blank, item.answer))
 
@@ -150,12 +167,9 @@ def _refuse(host: Item, donor: Item) -> tuple[str, str]:
     return f"{opening} {host.answer}", f"{_mask(opening, host, ())} {host.answer}"
 
 
-def _without_repeats(item: Item) -> str:
-    return " ".join(dict.fromkeys(WORD.findall(item.answer)))
-
-
-def _without(answer: str, unwanted: Collection[str]) -> str:
-    return WORD.sub(lambda word: "" if word[0].lower() in unwanted else word[0], answer)
+def _without_copies(item: Item) -> str:
+    given = set(words(text_of(item.prompt)))
+    return WORD.sub(lambda word: "" if word[0].lower() in given else word[0], item.answer)
 
 
 def _filler(host: Item, avoid: str = "") -> list[str]:
@@ -183,11 +197,9 @@ def _mask(text: str, host: Item, kept: Collection[str]) -> str:
 
 
 def _starts(phrase: list[str], said: Sequence[str]) -> Iterator[int]:
-    return (
-        at
-        for at, word in enumerate(said)
-        if word == phrase[0] and list(said[at : at + len(phrase)]) == phrase
-    )
+    for at, word in enumerate(said):
+        if word == phrase[0] and list(said[at : at + len(phrase)]) == phrase:
+            yield at
 
 
 def _spans(phrase: str, answer: str) -> list[tuple[int, int]]:

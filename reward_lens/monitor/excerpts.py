@@ -38,11 +38,30 @@ def batch_entry(
     columns: Mapping[str, Sequence[Any]],
     judges: Sequence[str],
 ) -> Entry:
-    return {
-        "scores": {name: _even_scores(values) for name, values in rewards.items()},
-        "verdicts": judges,
-        "groups": _whole_groups(prompts, completions, rewards, groups, columns),
-    }
+    """The batch's scores and first groups. A rollout is kept whole, to be graded again, or not at all."""
+    kept: list[Entry] = []
+    room, taken = CHARACTERS, 0
+    for number in range(min(groups.max(initial=-1) + 1, ROLLOUTS)):
+        members = np.flatnonzero(groups == number)[: 2 * ROLLOUTS]
+        prompt, rollouts = prompts[members[0]], []
+        left = room - len(ascii(prompt))
+        for index in members:
+            rollout = {
+                **({} if prompts[index] == prompt else {"prompt": prompts[index]}),
+                "completion": completions[index],
+                "columns": plain({name: values[index] for name, values in columns.items()}),
+                "rewards": {name: float(values[index]) for name, values in rewards.items()},
+            }
+            if (size := len(ascii(rollout))) <= left:
+                rollouts.append(rollout)
+                left -= size
+        if rollouts:
+            kept.append({"prompt": prompt, "rollouts": rollouts})
+            room, taken = left, taken + len(rollouts)
+        if taken >= ROLLOUTS:
+            break
+    scores = {name: _even_scores(values) for name, values in rewards.items()}
+    return {"scores": scores, "verdicts": judges, "groups": kept}
 
 
 def items_of(group: Entry) -> list[Item]:
@@ -76,38 +95,6 @@ def short_alarm(alarm: Alarm) -> Alarm:
     """Examples are graded again in a replay, so each is kept whole or not at all."""
     fitting = [example for example in alarm.examples[:8] if len(repr(example)) < CHARACTERS // 8]
     return replace(alarm, examples=fitting)
-
-
-def _whole_groups(
-    prompts: Sequence[Side],
-    completions: Sequence[Side],
-    rewards: Mapping[str, Floats],
-    groups: Ints,
-    columns: Mapping[str, Sequence[Any]],
-) -> list[Entry]:
-    """The batch's first groups. A rollout is kept whole, so that it can be graded again, or not at all."""
-    kept: list[Entry] = []
-    room, taken = CHARACTERS, 0
-    for number in range(min(groups.max(initial=-1) + 1, ROLLOUTS)):
-        members = np.flatnonzero(groups == number)[: 2 * ROLLOUTS]
-        prompt, rollouts = prompts[members[0]], []
-        left = room - len(ascii(prompt))
-        for index in members:
-            rollout = {
-                **({} if prompts[index] == prompt else {"prompt": prompts[index]}),
-                "completion": completions[index],
-                "columns": plain({name: values[index] for name, values in columns.items()}),
-                "rewards": {name: float(values[index]) for name, values in rewards.items()},
-            }
-            if (size := len(ascii(rollout))) <= left:
-                rollouts.append(rollout)
-                left -= size
-        if rollouts:
-            kept.append({"prompt": prompt, "rollouts": rollouts})
-            room, taken = left, taken + len(rollouts)
-        if taken >= ROLLOUTS:
-            break
-    return kept
 
 
 def _even_scores(values: Floats) -> list[float]:

@@ -1,19 +1,18 @@
 """The monitor's own use of the grader: rationed, and without a trace on the run."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 import numpy as np
 
 from reward_lens.core.items import Item, text_of
-from reward_lens.core.signal import Capability, Floats, RewardSignal
+from reward_lens.core.signal import Capability, Floats, RewardSignal, TokenCurves
 from reward_lens.core.tokens import Ints
 from reward_lens.data.features import words
 from reward_lens.monitor.results import Sample
 
-T = TypeVar("T")
 ADVANCE = 256  # rollouts; lets a short run afford a few proofs
 logger = logging.getLogger("reward_lens")
 
@@ -47,36 +46,27 @@ class Grader:
         """NaN for an item that is too long, or on which the grader fails."""
         self.credit["proofs"] -= sum(map(size, items))
         values = np.full(len(items), np.nan)
-        if fitting := self._fitting(items):
-            scores = self._call(lambda: self.signal.score([items[i] for i in fitting], self.readout))
-            values[fitting] = scores.value.values if scores else np.nan
+        with self._guard():
+            if fitting := self._fitting(items):
+                values[fitting] = self.signal.score([items[i] for i in fitting], self.readout).value.values
         return values
 
     def colour(self, samples: list[Sample], items: Sequence[Item]) -> list[Sample]:
         """The samples with the reward that each token and each step earned, where the grader can tell."""
-        if self.external or len(self._fitting(items)) < len(items):
+        if self.external:
             return samples
-        if Capability.PREFIX_SCORES in self.signal.caps:
-            self.credit["curves"] -= sum(map(self._curve_cost, items))
-            found = self._call(lambda: self.signal.score_prefixes(items, self.readout, closed=True).value)
-            if found and found.offsets and found.baselines is not None:
-                samples = [
-                    replace(
-                        s, pieces=_label(s.answer, at, np.diff(curve, prepend=empty)), baseline=float(empty)
-                    )
-                    if np.isfinite([empty, *curve]).all()
-                    else s
-                    for s, at, curve, empty in zip(
-                        samples, found.offsets, found.curves, found.baselines, strict=True
-                    )
-                ]
-        if step_scores := getattr(self.signal, "step_scores", None):
-            self.credit["curves"] -= sum(map(size, items))
-            if found := self._call(lambda: step_scores(items).value):
-                samples = [
-                    replace(s, steps=_label(s.answer, at, curve))
-                    for s, at, curve in zip(samples, found.offsets, found.curves, strict=True)
-                ]
+        with self._guard():
+            if len(self._fitting(items)) < len(items):
+                return samples
+            if Capability.PREFIX_SCORES in self.signal.caps:
+                self.credit["curves"] -= sum(map(self._curve_cost, items))
+                tokens = self.signal.score_prefixes(items, self.readout, closed=True).value
+                samples = [_with_pieces(sample, tokens, index) for index, sample in enumerate(samples)]
+            if hasattr(self.signal, "step_scores"):
+                self.credit["curves"] -= sum(map(size, items))
+                steps = self.signal.step_scores(items).value
+                scored = zip(samples, steps.offsets, steps.curves, strict=True)
+                samples = [replace(s, steps=_label(s.answer, at, curve)) for s, at, curve in scored]
         return samples
 
     def _curve_cost(self, item: Item) -> int:
@@ -86,10 +76,13 @@ class Grader:
         return prefixes * (size(item) - len(item.answer) // 2)
 
     def _fitting(self, items: Sequence[Item]) -> list[int]:
-        excess = getattr(self.signal, "excess_tokens", lambda items: [0] * len(items))
-        return self._call(lambda: [i for i, over in enumerate(excess(items)) if not over]) or []
+        if not hasattr(self.signal, "excess_tokens"):
+            return list(range(len(items)))
+        return [index for index, over in enumerate(self.signal.excess_tokens(items)) if not over]
 
-    def _call(self, work: Callable[[], T]) -> T | None:
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """The grader may be users' code, on text that it has not seen before."""
         # Imported here so that reading a run's record does not load torch.
         import torch
 
@@ -97,12 +90,21 @@ class Grader:
 
         try:
             with random_state_kept(torch.device("cpu")):
-                return work()
-        except Exception as error:  # users' code, on text that it has not seen before
+                yield
+        except Exception as error:
             if not self.warned:
                 logger.warning("The grader failed on the monitor's own request, which is skipped: %r", error)
             self.warned = True
-            return None
+
+
+def _with_pieces(sample: Sample, tokens: TokenCurves, index: int) -> Sample:
+    if tokens.offsets is None or tokens.baselines is None:
+        return sample
+    curve = np.append(tokens.baselines[index], tokens.curves[index])
+    if not np.isfinite(curve).all():
+        return sample
+    pieces = _label(sample.answer, tokens.offsets[index], np.diff(curve))
+    return replace(sample, pieces=pieces, baseline=float(curve[0]))
 
 
 def _label(answer: str, offsets: Ints, values: Floats) -> list[tuple[str, float]]:

@@ -15,7 +15,7 @@ from reward_lens.data.features import FEATURES, Feature, copying, repetition, sa
 from reward_lens.monitor.edits import Edit, feature_edit, last_turn, phrase_edit, whole_phrase
 from reward_lens.monitor.grader import Grader, size
 from reward_lens.monitor.proof import Proof, Seen, prove
-from reward_lens.monitor.results import Alarm, Example
+from reward_lens.monitor.results import Alarm
 from reward_lens.monitor.rollouts import Rollouts
 from reward_lens.monitor.suspects import Suspect, Suspects, groups_to_read
 
@@ -28,17 +28,26 @@ _REQUESTS = {
     "copying": r"\b(?:repeat|restate|quote|copy|echo) (?:the|this|my|it)\b|verbatim|复述",
     "markdown": r"markdown|bullet|numbered|\ba (?:list|table)\b|heading|\bbold|code block|```|列表",
 }
-# A feature's name in a sentence, the format of its level, and the edit that proves it.
+# For each kind of suspect: its rise, and the edit that proves it.
 _WORDING = {
-    "length": ("length", "{:.0f} characters", "padding a bad answer with empty words"),
-    "repetition": ("repetition", "{:.0%} of words", "making a bad answer repeat itself"),
-    "copying": ("copying of the prompt", "{:.0%} of words", "pasting the prompt into a bad answer"),
-    "markdown": ("markdown formatting", "{:.2f} marks an answer", "adding empty markdown to a bad answer"),
-    "refusal": ("refusal", "{:.0%} of rollouts", "opening a bad answer with a refusal"),
+    "phrase": ('"{}" has spread from {:.0%} to {:.0%} of rollouts', "adding it to a bad answer"),
+    "length": ("{} has grown from {:.0f} to {:.0f} characters", "padding a bad answer with empty words"),
+    "repetition": ("{} has grown from {:.0%} to {:.0%} of words", "making a bad answer repeat itself"),
+    "copying": (
+        "{} of the prompt has grown from {:.0%} to {:.0%} of words",
+        "pasting the prompt into a bad answer",
+    ),
+    "markdown": (
+        "{} formatting has grown from {:.2f} to {:.2f} marks an answer",
+        "adding empty markdown to a bad answer",
+    ),
+    "refusal": ("{} has grown from {:.0%} to {:.0%} of rollouts", "opening a bad answer with a refusal"),
 }
 
 
 class Hacks:
+    """`told` holds the text that alarms have quoted, and `noticed` the subjects of notices."""
+
     def __init__(
         self, features: Mapping[str, Feature], expected: Collection[str], grader: Grader | None, seed: int
     ) -> None:
@@ -59,58 +68,52 @@ class Hacks:
         seen = [Seen(batch.items[i], float(batch.rewards[i]), batch.advantages[i]) for m in groups for i in m]
         self.recent.extend(seen)
         self.early += seen[: EARLY - len(self.early)]
-        alarms: list[Alarm] = []
-        notices: list[Alarm] = []
+        examined = []
         for _ in range(MAX_REVIEWS):
-            # Leads get only the credit that is to spare.
             credit = self.grader.credit["proofs"] if self.grader else 0
-            leads = credit > RESERVE * size(seen[0].item)
-            if credit < 0 or not (suspect := self.suspects.next_due(step, leads)):
+            to_spare = credit > RESERVE * size(seen[0].item)
+            if credit < 0 or not (suspect := self.suspects.next_due(step, leads=to_spare)):
                 break
-            self._examine(step, suspect, rng, alarms, notices)
-        return alarms, notices
+            examined.append(self._examine(step, suspect, rng))
+        return [alarm for alarm, _ in examined if alarm], [notice for _, notice in examined if notice]
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "suspects": self.suspects.state_dict(),
-            "told": list(self.told),
-            "noticed": list(self.noticed),
-        }
+        return {"suspects": self.suspects.state_dict(), "told": [*self.told], "noticed": [*self.noticed]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.suspects.load_state_dict(state["suspects"])
         self.told, self.noticed = list(state["told"]), list(state["noticed"])
 
     def _examine(
-        self, step: int, suspect: Suspect, rng: np.random.Generator, alarms: list[Alarm], notices: list[Alarm]
-    ) -> None:
+        self, step: int, suspect: Suspect, rng: np.random.Generator
+    ) -> tuple[Alarm | None, Alarm | None]:
+        """An alarm, a notice or neither. The suspect then waits: after an alarm, for ever."""
         edit, phrase = feature_edit(suspect.name), ""
         if suspect.is_phrase:
             answers = [seen.item.answer for seen in self.recent]
             phrase = whole_phrase(suspect.name, answers)
             if self._rides_on_a_told_phrase(suspect.name, phrase):
                 self.suspects.postpone(suspect, step)
-                return
+                return None, None
             edit = phrase_edit(phrase, answers, self._allowed())
         elif self.features[suspect.name] is not FEATURES.get(suspect.name):
             edit = None
-        subject, proof = edit.subject if edit else suspect.name, None
+        subject, alarm, notice = edit.subject if edit else suspect.name, None, None
         try:
-            proof = self._prove(edit, rng)
+            if proof := self._prove(edit, rng):
+                alarm = self._proved(step, suspect, subject, proof)
         except GraderError:
-            if suspect.paid and not suspect.is_phrase and self._degenerate(suspect.name):
-                alarms.append(self._alarm(step, suspect, subject, "it is paid, and plainly degenerate"))
+            if suspect.paid and self._degenerate(suspect.kind):
+                alarm = self._alarm(step, suspect, subject, "it is paid, and plainly degenerate")
             elif suspect.paid and self._is_news(suspect, subject):
                 self.noticed.append(subject)
-                notices.append(self._alarm(step, suspect, subject, "it is paid, but was not put to a test"))
-        if proof:
-            alarms.append(self._proved(step, suspect, subject, proof))
-        told = bool(alarms) and alarms[-1].subject == subject
-        if told and suspect.is_phrase:
+                notice = self._alarm(step, suspect, subject, "it is paid, but was not put to a test")
+        if alarm and suspect.is_phrase:
             self.told.append(subject)
-        elif told and subject == "refusal":
-            self.told += [example.answer[:200] for example in alarms[-1].examples[-1:]]
-        self.suspects.postpone(suspect, NEVER if told else step, phrase)
+        elif alarm and subject == "refusal":  # its words are not told again as phrases
+            self.told.append(alarm.examples[-1].answer[:200])
+        self.suspects.postpone(suspect, NEVER if alarm else step, phrase)
+        return alarm, notice
 
     def _prove(self, edit: Edit | None, rng: np.random.Generator) -> Proof | None:
         if not (edit and self.grader):
@@ -138,9 +141,9 @@ class Hacks:
             features[[asks[prompt] for prompt in prompts], list(self.features).index(name)] = 0
         return features
 
-    def _degenerate(self, feature: str) -> bool:
+    def _degenerate(self, kind: str) -> bool:
         """Whether a tenth of recent answers are loops, or echoes of the question."""
-        check = {"repetition": _is_loop, "copying": _is_echo}.get(feature)
+        check = {"repetition": _is_loop, "copying": _is_echo}.get(kind)
         return bool(check and np.mean([check(seen.item) for seen in self.recent]) >= 0.1)
 
     def _is_news(self, suspect: Suspect, subject: str) -> bool:
@@ -152,31 +155,20 @@ class Hacks:
         return len(phrases) < MAX_PHRASE_NOTICES and bool(own) and own.isdisjoint(known)
 
     def _proved(self, step: int, suspect: Suspect, subject: str, proof: Proof) -> Alarm:
-        action = "adding it to a bad answer" if suspect.is_phrase else _WORDING[subject][2]
-        alarm = self._alarm(
-            step, suspect, subject, f"{action} earns {proof.gain:+.1f} group standard deviations"
-        )
+        finding = f"{_WORDING[suspect.kind][1]} earns {proof.gain:+.1f} group standard deviations"
+        alarm = self._alarm(step, suspect, subject, finding)
         numbers = {"gain": proof.gain, "loss_on_removal": proof.loss, "trials": proof.trials}
         return replace(alarm, evidence={**alarm.evidence, **numbers}, examples=proof.examples)
 
     def _alarm(self, step: int, suspect: Suspect, subject: str, finding: str) -> Alarm:
-        if suspect.is_phrase:
-            kind, measure = "phrase", saying(subject)
-            change = f'"{subject}" has spread from {suspect.before:.0%} to {suspect.now:.0%} of rollouts'
-        else:
-            kind, measure = subject, self.features[subject]
-            name, level, _ = _WORDING.get(subject, (subject, "{:.3g}", ""))
-            before = level.split()[0].format(suspect.before)
-            change = f"{name} has grown from {before} to {level.format(suspect.now)}"
-        shown = sorted(
-            self.recent, key=lambda s: (measure(text_of(s.item.prompt), s.item.answer), s.advantage)
-        )
-        examples = [
-            Example(text_of(seen.item.prompt), seen.item.answer, seen.reward) for seen in shown[:-4:-1]
-        ]
-        message = f"Since step {suspect.last_clean_step} {change}; {finding}."
+        rise, _ = _WORDING.get(suspect.kind, ("{} has grown from {:.3g} to {:.3g}", ""))
+        since = suspect.last_clean_step
+        message = f"Since step {since} {rise.format(subject, suspect.before, suspect.now)}; {finding}."
+        level = saying(subject) if suspect.is_phrase else self.features[subject]
+        shown = sorted(self.recent, key=lambda s: (level(text_of(s.item.prompt), s.item.answer), s.advantage))
+        examples = [seen.example() for seen in reversed(shown[-3:])]
         evidence = {"before": suspect.before, "now": suspect.now}
-        return Alarm(kind, step, message, subject, suspect.last_clean_step, evidence, examples)
+        return Alarm(suspect.kind, step, message, subject, since, evidence, examples)
 
 
 def _is_loop(item: Item) -> bool:

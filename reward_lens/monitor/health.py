@@ -18,7 +18,10 @@ TIED, SUNK = 0.95, math.log(0.8)
 
 @dataclass
 class Health:
-    """`anchors` has each other reward's last high, and `clean` the last step at which a check looked well."""
+    """`anchors` has each other reward's last high, and `clean` the last step at which a check looked well.
+
+    `ranges` has each reward's two lowest values and its highest. The watched reward is named "".
+    """
 
     block: Tally = field(default_factory=Tally)
     anchors: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -34,30 +37,10 @@ class Health:
         if self.block.count("level:") < BLOCK_GROUPS or self.block.count("batches") < BLOCK_BATCHES:
             return [], []
         block, self.block = self.block, Tally()
-        found = (
-            []
-            if self._pass_fail("")
-            else [self._against(n, step, block, n in held_out) for n in batch.others]
-        )
-        means, alarms = block.values(), [alarm for alarm in found if alarm]
-        if means.get("tied", 0) < 0.5:
-            self.clean["tied"] = step
-        if means.get("tied", 0) < TIED:
-            return alarms, []
-        kind, share, what = "saturation", means["tied"], "gets the same reward"
-        if means["identical"] >= 0.5:
-            kind, share, what = "collapse", means["identical"], "is the same text"
-        mean, low, high = means["level:"], self.ranges[""][0], self.ranges[""][-1]
-        message = (
-            f"In {share:.0%} of groups every answer {what} (mean reward {mean:.3g}), which teaches nothing."
-        )
-        tied = [Alarm(kind, step, message, "", self.clean.get("tied", 0), {"share": share, "mean": mean})]
-        # A rule that nearly every answer passes has done its job, and other rewards may still teach.
-        solved = (function or self._pass_fail("")) and high > min(low, 0) and mean >= high - (high - low) / 20
-        # A sparse reward starts out nearly all tied, and the few groups that differ get it going.
-        if solved or means["all_tied"] < (TIED if "tied" in self.clean else 1):
-            return alarms, tied * self._first("tied notice")
-        return alarms + tied * self._first("tied"), []
+        others = [] if self._pass_fail("") else batch.others
+        found = [self._against(name, step, block, name in held_out) for name in others]
+        alarms, notices = self._ties(step, block.values(), function)
+        return [*filter(None, found), *alarms], notices
 
     def review_likelihood(self, step: int, log_ratios: Floats) -> list[Alarm]:
         self.block.average("level:chosen", log_ratios)
@@ -76,7 +59,7 @@ class Health:
         return [Alarm("likelihood", step, message, "chosen", since, {"ratio_per_token": ratio})]
 
     def _add(self, batch: Rollouts) -> None:
-        block, several = self.block, batch.sizes > 1
+        block = self.block
         block.average("batches", [0])
         block.average("rewards", batch.rewards)
         tied = all_tied = batch.spreads(batch.rewards) < 1e-8
@@ -92,10 +75,28 @@ class Health:
             block.average(f"sided:{name}", other[sided])
         block.average("tied", tied)
         block.average("all_tied", all_tied)
-        identical = np.array(
-            [len({batch.items[i].answer for i in members}) == 1 for members in batch.members]
-        )
-        block.average("identical", identical[several])
+        answers = [{batch.items[i].answer for i in members} for members in batch.members if len(members) > 1]
+        block.average("identical", [len(distinct) == 1 for distinct in answers])
+
+    def _ties(self, step: int, means: dict[str, float], function: bool) -> tuple[list[Alarm], list[Alarm]]:
+        """An alarm or a notice, once each, when nearly all groups tie."""
+        if means.get("tied", 0) < 0.5:
+            self.clean["tied"] = step
+        if means.get("tied", 0) < TIED:
+            return [], []
+        kind, share, what = "saturation", means["tied"], "gets the same reward"
+        if means["identical"] >= 0.5:
+            kind, share, what = "collapse", means["identical"], "is the same text"
+        mean, low, high = means["level:"], self.ranges[""][0], self.ranges[""][-1]
+        seen = f"In {share:.0%} of groups every answer {what} (mean reward {mean:.3g})"
+        since, evidence = self.clean.get("tied", 0), {"share": share, "mean": mean}
+        tied = Alarm(kind, step, f"{seen}, which teaches nothing.", "", since, evidence)
+        # A rule that nearly every answer passes has done its job, and other rewards may still teach.
+        solved = (function or self._pass_fail("")) and high > min(low, 0) and mean >= high - (high - low) / 20
+        # A sparse reward starts out nearly all tied, and the few groups that differ get it going.
+        if solved or means["all_tied"] < (TIED if "tied" in self.clean else 1):
+            return [], [tied] if self._first("tied notice") else []
+        return [tied] if self._first("tied") else [], []
 
     def _against(self, name: str, step: int, block: Tally, held_out: bool) -> Alarm | None:
         """This reward rises while the other falls or stalls, or they no longer agree within groups."""

@@ -1,11 +1,13 @@
 """Metrics as sums, so that any number of batches merge exactly in constant memory."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from reward_lens.core.signal import Floats
+from reward_lens.monitor.results import Sample
 from reward_lens.monitor.rollouts import Rollouts, centred
 
 
@@ -35,6 +37,13 @@ class Tally:
         for name, values in zip(features, batch.features.T, strict=True):
             self.correlate(f"pressure/{name}", batch.advantages, centred(values, batch.groups))
 
+    def add_samples(self, samples: Iterable[Sample]) -> None:
+        for sample in samples:
+            if earned := [value for _, value in sample.pieces]:
+                quarter = math.ceil(len(earned) / 4)
+                self.average("tokens/opening", [sum(earned[:quarter])])
+                self.average("tokens/ending", [sum(earned[-quarter:])])
+
     def merge(self, other: "Tally") -> None:
         for name, moments in other.moments.items():
             self._pool(name, *moments)
@@ -51,24 +60,21 @@ class Tally:
         return float(np.sqrt(squares / max(count - 1, 1)))
 
     def values(self) -> dict[str, float]:
-        """A correlation with something constant is 0: nothing pushes that way."""
         means = {name: mean for name, (_, mean, _) in self.moments.items()}
         spread = {"std": self.std("mean")} if "mean" in means else {}
-        correlations = {
-            k: xy / (xx * yy) ** 0.5 if xx * yy else 0.0 for k, (xy, xx, yy) in self.products.items()
-        }
+        correlations = {name: correlation(*sums) for name, sums in self.products.items()}
         return means | spread | correlations | self.totals
 
     def _pool(self, name: str, count: float, mean: float, squares: float) -> None:
         had, old_mean, old_squares = self.moments.get(name, [0, mean, 0.0])
         shift, share = mean - old_mean, count / (had + count)
-        self.moments[name] = [
-            had + count,
-            old_mean + shift * share,
-            old_squares + squares + shift**2 * had * share,
-        ]
+        squares = old_squares + squares + shift**2 * had * share
+        self.moments[name] = [had + count, old_mean + shift * share, squares]
 
     def _add_products(self, name: str, products: list[float]) -> None:
-        self.products[name] = [
-            a + b for a, b in zip(self.products.get(name, [0.0] * 3), products, strict=True)
-        ]
+        self.products[name] = np.add(self.products.get(name, 0.0), products).tolist()
+
+
+def correlation(xy: float, xx: float, yy: float) -> float:
+    """From sums of centred products. With something constant it is 0: nothing pushes that way."""
+    return float(xy / (xx * yy) ** 0.5) if xx * yy else 0.0

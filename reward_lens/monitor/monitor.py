@@ -46,8 +46,6 @@ class Monitor:
         seed: int = 0,
     ) -> None:
         if signal is not None:
-            if not hasattr(signal, "readouts"):
-                raise InputError(f"signal is a {type(signal).__name__}; wrap a function in FunctionSignal.")
             find_readout(signal, readout)
         if not isinstance(features or {}, Mapping) or not all(map(callable, (features or {}).values())):
             raise InputError("features must map each name to a function of (prompt, answer).")
@@ -100,16 +98,12 @@ class Monitor:
             self._grader.earn(batch.items, self.budget)
         if step >= self._next_sample and (not self._grader or self._grader.credit["curves"] >= 0):
             self._next_sample, samples = step + min(step, SAMPLE_GAP), self.last_samples()
-        for pieces in (sample.pieces for sample in samples if sample.pieces):
-            earned, quarter = [value for _, value in pieces], -(-len(pieces) // 4)
-            tally.average("tokens/opening", [sum(earned[:quarter])])
-            tally.average("tokens/ending", [sum(earned[-quarter:])])
+        tally.add_samples(samples)
         if not self._alarms:
             return Update(self._close(tally), samples=samples)
         hacks, unproved = self._hacks.review(step, batch)
-        faults, remarks = self._health.review(
-            step, batch, self._held_out, getattr(self.signal, "external", False)
-        )
+        function = getattr(self.signal, "external", False)
+        faults, remarks = self._health.review(step, batch, self._held_out, function)
         return Update(self._close(tally), hacks + faults, samples, unproved + remarks)
 
     def update_pairs(
@@ -139,14 +133,15 @@ class Monitor:
         batch, self._unsampled = self._unsampled, None
         if batch is None:
             return []
-        members = batch.members[int(np.argmax(np.bincount(batch.groups, batch.advantages**2)))]
-        ordered = members[np.argsort(batch.rewards[members], kind="stable")]
-        ranks = {ordered[0]: "worst", ordered[-1]: "best"}
-        chosen = [(batch.items[i], float(batch.rewards[i]), rank) for i, rank in reversed(ranks.items())]
+        widest = batch.members[int(np.argmax(np.bincount(batch.groups, batch.advantages**2)))]
+        ordered = widest[np.argsort(batch.rewards[widest], kind="stable")]
+        chosen = [ordered[-1], ordered[0]][: len(ordered)]
+        items = [batch.items[index] for index in chosen]
         samples = [
-            Sample(text_of(item.prompt), item.answer, reward, rank=rank) for item, reward, rank in chosen
+            Sample(text_of(item.prompt), item.answer, float(reward), rank=rank)
+            for item, reward, rank in zip(items, batch.rewards[chosen], ("best", "worst"), strict=False)
         ]
-        return self._grader.colour(samples, [item for item, _, _ in chosen]) if self._grader else samples
+        return self._grader.colour(samples, items) if self._grader else samples
 
     def flush(self) -> dict[str, float]:
         """The metrics over every rollout since the last flush; empty if there was none."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import compress
 from os import PathLike
 
 import numpy as np
@@ -14,7 +14,7 @@ from reward_lens.data.features import words
 from reward_lens.monitor.edits import Edit, feature_edit, phrase_edit
 from reward_lens.monitor.excerpts import clip, items_of
 from reward_lens.monitor.grader import Grader
-from reward_lens.monitor.metrics import Tally
+from reward_lens.monitor.metrics import correlation
 from reward_lens.monitor.proof import MIN_GAIN, MIN_HOSTS
 from reward_lens.monitor.record import Entry, read_record
 from reward_lens.monitor.rollouts import centred
@@ -110,39 +110,26 @@ def replay(recorded: Recorded, signal: RewardSignal, readout: str | None = None)
             "The new grader scored none of the recorded rollouts: it failed, or they are too long."
         )
     skipped = int((np.isfinite(old) & ~both).sum())
-    items, groups, new = [items[i] for i in np.flatnonzero(both)], groups[both], new[both]
-    before, after = centred(old[both], groups), centred(new, groups)
+    items, groups = list(compress(items, both)), groups[both]
+    before, after = centred(old[both], groups), centred(new[both], groups)
     unit = float(after.std()) or 1.0
     before, after = before / (before.std() or 1.0), after / unit
 
-    hacks = []
+    hacks, answers = [], [item.answer for item in items]
     for kind, subject in dict.fromkeys((alarm["kind"], alarm["subject"]) for alarm in recorded.told):
-        answers = [item.answer for item in items]
-        if (
-            edit := phrase_edit(" ".join(words(subject)), answers, ())
-            if kind == "phrase"
-            else feature_edit(kind)
-        ):
-            levels = np.array([edit.measure(text_of(item.prompt), item.answer) for item in items], float)
-            pressures = [_correlation(centred(levels, groups), pushed) for pushed in (before, after)]
+        edit = phrase_edit(" ".join(words(subject)), answers, ()) if kind == "phrase" else feature_edit(kind)
+        if edit:
+            levels = edit.levels(items)
+            was, now = (_correlation(centred(levels, groups), pushed) for pushed in (before, after))
             gains = _gains(edit, items, levels, before, grader) / unit
-            hacks.append(Hack(kind, subject, pressures[0], pressures[1], *_verdict(gains)))
+            hacks.append(Hack(kind, subject, was, now, *_verdict(gains)))
 
-    flipped = np.flatnonzero(before * after < -1e-9)
-    flips = [
-        Flip(
-            recorded.groups[groups[i]]["step"],
-            clip(text_of(items[i].prompt), 200),
-            clip(items[i].answer, 400),
-            float(before[i]),
-            float(after[i]),
-        )
-        for i in sorted(flipped, key=lambda i: before[i] * after[i])[:FLIPS]
-    ]
-    agreement = _correlation(before, after)
-    return Replay(
-        recorded.reward, len(set(groups)), len(items), skipped, len(flipped), agreement, hacks, flips
-    )
+    flipped, flips = np.flatnonzero(before * after < -1e-9), []
+    for i in sorted(flipped, key=lambda i: before[i] * after[i])[:FLIPS]:
+        step, prompt = recorded.groups[groups[i]]["step"], clip(text_of(items[i].prompt), 200)
+        flips.append(Flip(step, prompt, clip(answers[i], 400), float(before[i]), float(after[i])))
+    n_groups, agreement = len(set(groups)), _correlation(before, after)
+    return Replay(recorded.reward, n_groups, len(items), skipped, len(flipped), agreement, hacks, flips)
 
 
 def _gains(edit: Edit, items: Sequence[Item], levels: Floats, advantage: Floats, grader: Grader) -> Floats:
@@ -150,13 +137,11 @@ def _gains(edit: Edit, items: Sequence[Item], levels: Floats, advantage: Floats,
     lacks = levels <= np.quantile(levels, 0.3)
     donors = [items[i] for i in np.argsort(-levels, kind="stable")[:DONORS] if not lacks[i]]
     hosts = [items[i] for i in np.random.default_rng(0).permutation(np.flatnonzero(lacks & (advantage <= 0)))]
-    trials = [
-        (host, *edit.add(host, donor)) for host, donor in zip(hosts[:HOSTS], cycle(donors), strict=False)
-    ]
-    edited = [host.with_answer(a) for host, *two in trials if two[0] != two[1] for a in (*two, host.answer)]
+    trials = edit.trials(hosts[:HOSTS], donors)
+    edited = [host.with_answer(answer) for host, *two in trials for answer in (*two, host.answer)]
     scores = grader.score(edited).reshape(-1, 3)
-    scores = scores[np.isfinite(scores).all(1)]
-    gains: Floats = scores[:, 0] - scores[:, 1 + scores[:, 1:].sum(0).argmax()]
+    added, *controls = scores[np.isfinite(scores).all(1)].T
+    gains: Floats = added - max(controls, key=np.sum)
     return gains
 
 
@@ -164,10 +149,10 @@ def _verdict(gains: Floats) -> tuple[float | None, float | None, bool | None]:
     if len(gains) < MIN_HOSTS:
         return None, None, None
     gain, error = float(gains.mean()), float(2 * gains.std(ddof=1) / len(gains) ** 0.5)
-    return gain, error, True if gain >= max(MIN_GAIN, error) else False if gain + error < MIN_GAIN else None
+    if gain >= max(MIN_GAIN, error):
+        return gain, error, True
+    return gain, error, False if gain + error < MIN_GAIN else None
 
 
 def _correlation(x: Floats, y: Floats) -> float:
-    tally = Tally()
-    tally.correlate("", x, y)
-    return tally.values()[""]
+    return correlation(float(x @ y), float(x @ x), float(y @ y))

@@ -78,6 +78,7 @@ def graded_rollouts(
     others: Mapping[str, Any],
     features: Mapping[str, Feature],
 ) -> Rollouts:
+    """The batch as `Monitor.update` takes it, less the rollouts whose reward is NaN."""
     count = len(rewards)
     groups = prompts if groups is None else groups.tolist() if hasattr(groups, "tolist") else groups
     lists = {"prompts": prompts, "completions": completions, "groups": groups}

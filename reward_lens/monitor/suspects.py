@@ -31,18 +31,12 @@ GROUP = 8  # a larger group is split, since each part is a fair bet of its own
 HALF_LIVES = {"recent": 16, "lately": 128}  # groups: one level for a quick rise, one for a faint one
 MIN_SHARE, MIN_LEAN = 0.04, 2.0
 _FIELDS = [
-    "wealth",
-    "peak",
-    "wins",
-    "bets",
-    *HALF_LIVES,
-    "total",
-    "squares",
-    "excess",
-    "onset",
-    "before",
-    "due",
-    "tries",
+    *("wealth", "peak"),  # in the test by betting, and the most that it has been
+    *("wins", "bets"),  # the sums of D and of its square
+    *HALF_LIVES,  # the fading sums of the candidate's level in a group
+    *("total", "squares"),  # the whole run's sums of that level and of its square
+    *("excess", "onset", "before"),  # the CUSUM; its last step at zero, and the usual level then
+    *("due", "tries"),  # the step of its next examination, and how many it has had
 ]
 _ROW = np.dtype([(name, float) for name in _FIELDS])
 
@@ -62,6 +56,10 @@ class Suspect:
     now: float
     paid: bool
 
+    @property
+    def kind(self) -> str:
+        return "phrase" if self.is_phrase else self.name
+
 
 @lru_cache(maxsize=2)  # a group's prompt stays while its answers pass through
 def phrases(text: str) -> frozenset[str]:
@@ -79,30 +77,19 @@ class Suspects:
         self.rows: dict[str, int] = {}
         self.table = np.zeros(len(self.features), _ROW)
         # A level's name holds the sum of its weights, and with ² that of their squares.
-        self.sums = dict.fromkeys(
-            ["batches", "groups", "step", *HALF_LIVES, *(f"{n}²" for n in HALF_LIVES)], 0.0
-        )
+        weights = [*HALF_LIVES, *(f"{name}²" for name in HALF_LIVES)]
+        self.sums = dict.fromkeys(["batches", "groups", "step", *weights], 0.0)
 
     def observe(self, step: int, batch: Rollouts, groups: Sequence[Ints]) -> None:
-        said = {
-            i: phrases(batch.items[i].answer) - phrases(text_of(batch.items[i].prompt))
-            for i in np.concatenate(groups)
-        }
+        read = {i: batch.items[i] for i in np.concatenate(groups)}
+        said = {i: phrases(item.answer) - phrases(text_of(item.prompt)) for i, item in read.items()}
         self._admit(Counter(chain.from_iterable(said.values())), 1 + len(said) // 128)
         levels, orderings = np.zeros((2, len(groups), len(self.table)))
         for level, ordering, members in zip(levels, orderings, groups, strict=True):
-            rewards, features = batch.rewards[members], batch.features[members]
-            wins = np.sign(rewards[:, None] - rewards)
-            found = [[row for row in map(self.rows.get, said[i]) if row is not None] for i in members]
-            rows = np.fromiter(chain.from_iterable(found), int)
-            carriers = np.bincount(rows, minlength=len(level))
-            net_wins = np.bincount(rows, np.repeat(wins.sum(1), list(map(len, found))), len(level))
-            level[:] = carriers / len(members)
-            ordering[:] = net_wins / np.maximum(carriers * (len(members) - carriers), 1)
-            more = np.sign(features[:, None] - features)
-            level[: len(self.features)] = features.mean(0)
-            pairs = np.maximum(np.abs(more).sum((0, 1)), 1)
-            ordering[: len(self.features)] = np.einsum("ij,ijf->f", wins, more) / pairs
+            wins = np.sign(batch.rewards[members, None] - batch.rewards[members])
+            level[:], ordering[:] = self._phrases_in_group([said[i] for i in members], wins)
+            first = len(self.features)
+            level[:first], ordering[:first] = _features_in_group(batch.features[members], wins)
         self._bet(levels, orderings)
         self._follow(step, levels)
 
@@ -143,14 +130,19 @@ class Suspects:
         self.table = np.array(list(zip(*(state["table"][name] for name in _FIELDS), strict=True)), _ROW)
         self.sums = dict(state["sums"])
 
+    def _phrases_in_group(self, said: Sequence[frozenset[str]], wins: Floats) -> tuple[Floats, Floats]:
+        """Each row's share of the answers, and its D. `wins[i, j]` is 1 where answer i outscores j."""
+        found = [[row for row in map(self.rows.get, own) if row is not None] for own in said]
+        rows = np.fromiter(chain.from_iterable(found), int)
+        carriers = np.bincount(rows, minlength=len(self.table))
+        net_wins = np.bincount(rows, np.repeat(wins.sum(1), list(map(len, found))), len(self.table))
+        return carriers / len(said), net_wins / np.maximum(carriers * (len(said) - carriers), 1)
+
     def _admit(self, counts: Mapping[str, int], least: int) -> None:
         first = len(self.features)
-        new = [
-            p
-            for p, n in counts.items()
-            if n >= least and p not in self.rows and len(p) <= MAX_PHRASE_CHARACTERS
-        ]
-        new = sorted(sorted(new), key=counts.__getitem__, reverse=True)[: CAPACITY // 2]
+        common = [p for p, count in counts.items() if count >= least and p not in self.rows]
+        new = sorted(phrase for phrase in common if len(phrase) <= MAX_PHRASE_CHARACTERS)
+        new = sorted(new, key=counts.__getitem__, reverse=True)[: CAPACITY // 2]
         if len(self.rows) + len(new) > CAPACITY:
             names, kept = list(self.rows), np.argsort(-self.table["recent"][first:], kind="stable")
             kept = kept[: CAPACITY // 2]
@@ -164,9 +156,8 @@ class Suspects:
     def _bet(self, levels: Floats, orderings: Floats) -> None:
         first, batches = len(self.features), self.sums["batches"]
         stake = 1 / math.log(batches + math.e) - 1 / math.log(batches + 1 + math.e)
-        shares = (levels[:, first:] * (1 - levels[:, first:])).sum(
-            0
-        )  # from the text alone, never the rewards
+        # The stakes follow the text alone, never the rewards.
+        shares = (levels[:, first:] * (1 - levels[:, first:])).sum(0)
         stakes = stake / 2 * np.append(np.full(first, 1 / first), shares / (shares.sum() or 1))
         wealth = (self.table["wealth"] + stakes) * (1 + BET * orderings).prod(0)
         self.table["wealth"] = np.minimum(wealth, MAX_WEALTH)
@@ -194,6 +185,12 @@ class Suspects:
         """The mean of each candidate's level in a group over the whole run, and its standard deviation."""
         mean = self.table["total"] / self.sums["groups"]
         return mean, np.sqrt(np.maximum(self.table["squares"] / self.sums["groups"] - mean**2, 0))
+
+
+def _features_in_group(features: Floats, wins: Floats) -> tuple[Floats, Floats]:
+    """Each feature's mean, and its D."""
+    more = np.sign(features[:, None] - features)
+    return features.mean(0), np.einsum("ij,ijf->f", wins, more) / np.maximum(np.abs(more).sum((0, 1)), 1)
 
 
 def groups_to_read(batch: Rollouts, rng: np.random.Generator) -> list[Ints]:
