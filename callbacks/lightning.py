@@ -1,6 +1,7 @@
 """One callback for Lightning: it sees each call that the module makes to its `SignalReward`s."""
 
 from collections.abc import Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 
 from reward_lens.core.errors import CapabilityError
 from reward_lens.integrations import SignalReward, Watcher
-from reward_lens.integrations.watcher import Preferences
+from reward_lens.integrations.dashboard import Dashboard
+from reward_lens.integrations.watcher import Preferences, status_after
 from reward_lens.monitor import Alarm
 
 SHARDING = (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy)
@@ -35,9 +37,9 @@ class RewardLensCallback(Callback):
         trained: bool = False,
         **options: Any,
     ) -> None:
-        board = {"step_key": "trainer/global_step", "wandb_run": self._wandb_run}
+        board = partial(Dashboard, step_key="trainer/global_step", wandb_run=self._wandb_run)
         name = getattr(rewards[0], "name", None) if trained and rewards else None
-        self.watcher = Watcher(rewards, output_dir, board=board, trained=name, **options)
+        self.watcher = Watcher(rewards, output_dir, new_board=board, trained=name, **options)
         self._stop_on_alarm, self._stopped = stop_on_alarm, False
         self._saved: dict[str, Any] = {}
         self._step = 0
@@ -61,7 +63,7 @@ class RewardLensCallback(Callback):
         # On resume Lightning restores its step only later. A second fit goes on from the first.
         saved = self._saved or (self.state_dict() if trainer.global_step else {})
         self._saved, self._stopped = {}, False
-        self._start(trainer, saved.get("step", trainer.global_step), saved.get("watcher"))
+        self._start(trainer, pl_module, saved.get("step", trainer.global_step), saved.get("watcher"))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = trainer.global_step
@@ -74,15 +76,13 @@ class RewardLensCallback(Callback):
         self._take_preferences(outputs)
         if trainer.global_step == self._step:  # still accumulating
             return
-        began, self._step, every = self._step, trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        began, self._step = self._step, trainer.global_step
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         alarms = self.watcher.end_step(self._step)
         stopping = bool(alarms) and self._stop_on_alarm
         last = stopping or trainer.is_last_batch or 0 <= trainer.max_steps <= self._step
         if last or (every and began // every != self._step // every):
-            metrics = self.watcher.log(self._step)
-            # Lightning would pass on only what falls on its own logging steps, and so lose a last window.
-            pl_module.log_dict(metrics, on_step=True, on_epoch=False, logger=False, batch_size=1)
-            self._send(metrics)
+            self._log(pl_module)
         if stopping:
             path = str(Path(self.watcher.output_dir or "") / f"alarm-step={self._step}.ckpt")
             self.watcher.note_stop(alarms, path, {})
@@ -95,11 +95,11 @@ class RewardLensCallback(Callback):
         self.watcher.close("stopped" if self._stopped else "finished")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.watcher.close("failed" if isinstance(exception, Exception) else "interrupted")
+        self.watcher.close(status_after(exception))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.watcher.started:
-            self._start(trainer, trainer.global_step, None)
+            self._start(trainer, pl_module, trainer.global_step, None)
         self.watcher.listen()
         self.watcher.evaluating = True
 
@@ -126,12 +126,10 @@ class RewardLensCallback(Callback):
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
 
-    def _start(self, trainer: Trainer, step: int, state: Any) -> None:
+    def _start(self, trainer: Trainer, module: LightningModule, step: int, state: Any) -> None:
         watcher, self._step, self._loggers = self.watcher, step, trainer.loggers
-        held = [getattr(reward.signal, "model", None) for reward in watcher.rewards.values()]
-        if isinstance(trainer.strategy, SHARDING) and any(
-            m in held for m in trainer.lightning_module.modules()
-        ):
+        graders = [getattr(reward.signal, "model", None) for reward in watcher.rewards.values()]
+        if isinstance(trainer.strategy, SHARDING) and any(part in graders for part in module.modules()):
             raise CapabilityError(
                 f"{type(trainer.strategy).__name__} shards the module, and a grader with it, so that no rank "
                 "can run that grader alone. Keep its model out of the module's submodules, or use DDP."
@@ -141,17 +139,19 @@ class RewardLensCallback(Callback):
         watcher.start(step, state)
         watcher.listen()
 
-    def _send(self, metrics: dict[str, float]) -> None:
-        if metrics and (board := self.watcher.board):
+    def _log(self, module: LightningModule) -> None:
+        metrics = self.watcher.log(self._step)
+        # Lightning would pass on only what falls on its own logging steps, and so lose a last window.
+        module.log_dict(metrics, on_step=True, on_epoch=False, logger=False, batch_size=1)
+        if metrics and self.watcher.ranks.main:
             for logger in self._loggers:
-                with board.guard(f"Logging to {type(logger).__name__}"):
+                with self.watcher.guard(f"Logging to {type(logger).__name__}"):
                     logger.log_metrics(metrics, step=self._step - 1)  # Lightning counts its rows from 0
 
     def _take_preferences(self, outputs: Any) -> None:
         if self.watcher.trained and isinstance(outputs, Mapping) and {"chosen", "rejected"} <= outputs.keys():
-            chosen, rejected = (
-                torch.as_tensor(outputs[side]).flatten().tolist() for side in ("chosen", "rejected")
-            )
+            chosen = torch.as_tensor(outputs["chosen"]).flatten().tolist()
+            rejected = torch.as_tensor(outputs["rejected"]).flatten().tolist()
             self.watcher.take_preferences(Preferences(chosen, rejected), self.watcher.evaluating)
 
     def _wandb_run(self) -> Any:

@@ -33,6 +33,12 @@ def items_of(arguments: Arguments) -> list[Item]:
     ]
 
 
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """One list for each name that any row has, with None where a row lacks it."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
 def with_plain_columns(items: Sequence[Item]) -> list[Item]:
     """With only the columns worth sending between ranks and recording: no ids, images or environments."""
     names = [k for item in items[:1] for k, v in item.columns.items() if k not in ID_COLUMNS and _is_json(v)]

@@ -5,14 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 from reward_lens.core.errors import CapabilityError, InputError
-from reward_lens.core.items import View, as_items
-from reward_lens.core.signal import for_readout
+from reward_lens.core.items import Pair, View
 from reward_lens.data.builtin.diagnostic_v3 import load_diagnostic_v3
 from reward_lens.data.rows import as_pairs
 from reward_lens.instruments import Result, run_all
 from reward_lens.instruments.runner import Study, admit
 from reward_lens.integrations.dashboard import Dashboard
 from reward_lens.integrations.reward import SignalReward
+from reward_lens.integrations.truncation import excess_tokens
 
 PAIRS_PER_AXIS = 4
 
@@ -33,7 +33,7 @@ class Inspection:
     ) -> None:
         if not isinstance(every, int) or every < 1:
             raise InputError(f"every is {every!r}; pass a number of steps, 1 or more.")
-        self._rewards = {name: r for name, r in rewards.items() if not getattr(r.signal, "external", False)}
+        self._rewards = {name: r for name, r in rewards.items() if not r.external}
         self._every, self._held_out = every, held_out and pairs is not None
         if pairs is None and instruments:
             pairs = [pair for view in load_diagnostic_v3().values() for pair in view[:PAIRS_PER_AXIS]]
@@ -54,28 +54,31 @@ class Inspection:
 
     def run(self, step: int, board: Dashboard) -> None:
         """Measures after the first step, and after each multiple of `every`."""
-        for name, reward in self._rewards.items() if step == 1 or step % self._every == 0 else ():
+        if step != 1 and step % self._every:
+            return
+        for name, reward in self._rewards.items():
             if self._held_out:
                 with board.guard(f"Scoring held-out pairs with {name}"):
-                    fitting = _fitting(reward, self._view)
-                    margins = reward.signal.score(fitting, reward.readout).value.values
-                    scalars = {"held_out/accuracy": (margins > 0).mean(), "held_out/margin": margins.mean()}
-                    board.measure(step, name, scalars=scalars | {"held_out/pairs": len(fitting)})
-            if self._chosen[name]:
+                    margins = reward.signal.score(self._fitting(reward), reward.readout).value.values
+                    found = {
+                        "accuracy": (margins > 0).mean(),
+                        "margin": margins.mean(),
+                        "pairs": len(margins),
+                    }
+                    board.measure(step, name, **_shown("held_out", found))
+            if instruments := self._chosen[name]:
                 with board.guard(f"Running instruments on {name}"):
-                    view = _fitting(reward, self._view)
-                    for found in run_all(self._chosen[name], reward.signal, view, reward.readout):
-                        board.measure(step, name, **_shown(found.observable, found.value))
+                    for result in run_all(instruments, reward.signal, self._fitting(reward), reward.readout):
+                        board.measure(step, name, **_shown(result.observable, result.value))
 
-
-def _fitting(reward: SignalReward, view: Sequence[Any]) -> list[Any]:
-    signal = for_readout(reward.signal, reward.readout)
-    if not hasattr(signal, "excess_tokens"):
-        return list(view)
-    return [entry for entry in view if not signal.excess_tokens(as_items([entry])).any()]
+    def _fitting(self, reward: SignalReward) -> list[Pair]:
+        return [
+            pair for pair in self._view if not any(excess_tokens(reward.signal, reward.readout, pair.sides))
+        ]
 
 
 def _shown(title: str, value: Any) -> dict[str, Any]:
+    """Keywords for `Dashboard.measure`."""
     if isinstance(value, Result):
         return {
             "scalars": {f"{title}/{k}": v for k, v in value.scalars().items()},

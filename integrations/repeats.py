@@ -15,7 +15,7 @@ from reward_lens.core.errors import GraderError
 from reward_lens.core.items import Item
 from reward_lens.core.signal import Scores
 from reward_lens.integrations.calls import Arguments, is_column
-from reward_lens.integrations.snapshot import Snapshot
+from reward_lens.integrations.snapshot import Snapshot, take_snapshot
 from reward_lens.signals.composite import Composite
 from reward_lens.signals.function import FunctionSignal
 
@@ -24,6 +24,7 @@ class Repeats:
     """The first real call decides whether copies of a signal's functions can stand in for them.
 
     They can if it changed nothing that they hold, or only what their rewards do not depend on, such as a log.
+    `allowed` has the answer.
     """
 
     def __init__(self, signal: Any) -> None:
@@ -31,19 +32,19 @@ class Repeats:
         self.allowed = not self.functions
         self._held: Snapshot | None = None
         self._outgrown = False
-        self._shared: dict[str, Any] = {}
+        self._shared: dict[str, Any] = {}  # what the last real call got beside its columns
         self._loop: Any = None
 
     def before_first_call(self) -> None:
-        self._held = Snapshot(self.functions) if self.functions else None
+        self._held = take_snapshot(self.functions) if self.functions else None
 
     def after_first_call(self, items: Sequence[Item], values: Sequence[float], readout: str) -> None:
         before = self._held
-        if before is None or before.state is None or "environments" in items[0].columns:
+        if before is None or "environments" in items[0].columns:
             return
-        self._held = after = Snapshot(self.functions)
-        self.allowed = after.state is not None
-        if self.allowed and after.state != before.state:
+        self._held = after = take_snapshot(self.functions)
+        self.allowed = after is not None
+        if after and after.state != before.state:
             same = False
             with suppress(GraderError), random_state_kept(torch.device("cpu")):
                 same = np.array_equal(self.signal.score(items, readout).value.values, values, equal_nan=True)
@@ -77,9 +78,9 @@ class Repeats:
     def _call_copy(self, signal: FunctionSignal, /, **columns: Any) -> Scores:
         if self.allowed and self._held:
             if not self._outgrown:  # once a log is too large to copy, the last copy serves
-                now = Snapshot(self.functions)
-                self._outgrown = now.state is None
-                self._held = self._held if self._outgrown else now
+                now = take_snapshot(self.functions)
+                self._outgrown = now is None
+                self._held = now or self._held
             if copies := self._held.copies():
                 twin = copy.copy(signal)
                 twin.function = copies[self.functions.index(signal.function)]

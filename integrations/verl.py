@@ -55,7 +55,7 @@ def compute_score(
     with nullcontext() if reward.signal.runtime.device == "remote" else _one_thread:
         graded = reward.grade(arguments, Ranks())
     with _one_thread:
-        reward.review(reward.try_out(graded, arguments))
+        reward.review(reward.finish_gate(graded, arguments))
     [grade] = graded.grades
     if grade.status == "scored":
         return grade.value

@@ -1,19 +1,19 @@
 """One run's rewards, gated and watched over all ranks. The callbacks translate trainers' events for it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from reward_lens.conformance import random_state_kept
 from reward_lens.core.errors import InputError
 from reward_lens.core.items import View
+from reward_lens.integrations.calls import columns_of
 from reward_lens.integrations.dashboard import Dashboard
 from reward_lens.integrations.grades import Graded
 from reward_lens.integrations.inspection import Inspection
@@ -28,8 +28,8 @@ MONITOR_OPTIONS = {"features", "expected", "held_out", "budget", "alarms", "seed
 class Preferences:
     """Rewards that a trainer's own forward gave to preferred and to rejected answers."""
 
-    chosen: list[float] = field(default_factory=list)
-    rejected: list[float] = field(default_factory=list)
+    chosen: list[float]
+    rejected: list[float]
     log_ratios: list[float] = field(default_factory=list)
     samples: list[tuple[Sample, Sample]] = field(default_factory=list)
     paired: bool = True
@@ -40,7 +40,7 @@ class Watcher:
 
     `instruments` run on `pairs` every `every` steps. `prove_functions=False` keeps the monitor from calling
     a function on edited rollouts. Other options are `Monitor`'s. For the callbacks: `trained` names a
-    grader that the run itself trains, which is read through `take_preferences`; `board` goes to `Dashboard`.
+    grader that the run itself trains, which is read through `take_preferences`.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Watcher:
         prove_functions: bool = True,
         weights: Sequence[float] | None = None,
         trained: str | None = None,
-        board: Mapping[str, Any] | None = None,
+        new_board: Callable[..., Dashboard] = Dashboard,
         **monitor_options: Any,
     ) -> None:
         if unknown := monitor_options.keys() - MONITOR_OPTIONS:
@@ -63,26 +63,22 @@ class Watcher:
         if not all(isinstance(reward, SignalReward) for reward in rewards) or not (rewards or trained):
             raise InputError("Pass one or more SignalRewards; wrap a signal or a function in SignalReward.")
         Monitor(**monitor_options)  # refuses a bad option now, and on every rank
-        self.rewards: dict[str, SignalReward] = {}
-        for reward in rewards:
-            names = (reward.name if n == 1 else f"{reward.name}_{n}" for n in range(1, len(rewards) + 2))
-            self.rewards[next(name for name in names if name not in self.rewards)] = reward
-        self.weights = dict(zip(self.rewards, weights or [1.0] * len(rewards), strict=True))
+        self.rewards = _by_name(rewards)
         self.output_dir, self.device, self.trained = output_dir, device, trained
         self.ranks = Ranks()
         self.board: Dashboard | None = None
-        """The record, the page and W&B; on the main rank, once started."""
+        """On the main rank, once started."""
         self.started = self.evaluating = False
         self.alarms: list[Alarm] = []
+        self._weights = dict(zip(self.rewards, weights or [1.0] * len(rewards), strict=True))
+        weightless = [name for name, weight in self._weights.items() if not weight]
+        self._options: dict[str, Any] = {"held_out": weightless, **monitor_options}
         self._inspection = Inspection(self.rewards, instruments, pairs, every, held_out=bool(trained))
-        self._options: dict[str, Any] = {
-            "held_out": [name for name, w in self.weights.items() if not w],
-            **monitor_options,
-        }
-        self._board_options, self._prove_functions = board or {}, prove_functions
+        self._new_board, self._prove_functions = new_board, prove_functions
         self._step = 0
+        # What waits for the end of the step, each with whether it is evaluation's.
         self._calls: list[tuple[bool, str, Graded]] = []
-        self._batches: dict[bool, dict[str, list[Graded]]] = defaultdict(partial(defaultdict, list))
+        self._batches: dict[tuple[bool, str], list[Graded]] = defaultdict(list)
         self._preferences: dict[bool, list[Preferences]] = defaultdict(list)
 
     def __enter__(self) -> Self:
@@ -91,16 +87,16 @@ class Watcher:
         self.listen()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close("finished" if kind is None else "failed" if issubclass(kind, Exception) else "interrupted")
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.close(status_after(error))
 
     def start(self, step: int = 0, state: Mapping[str, Any] | None = None) -> None:
         """Gates every reward and opens the record. On resume, pass the checkpoint's step and `state_dict`."""
         self.close("interrupted")
-        self.ranks, self._step, self.alarms, self._calls = Ranks.world(), step, [], []
-        self.started = False
-        self._batches.clear()
-        self._preferences.clear()
+        self.ranks, self._step = Ranks.world(), step
+        self.started, self.alarms = False, []
+        for waiting in (self._calls, self._batches, self._preferences):
+            waiting.clear()
         try:
             self.ranks.together(lambda: [reward.gate(self.device) for reward in self.rewards.values()])
         except Exception:
@@ -113,7 +109,7 @@ class Watcher:
     def listen(self) -> None:
         """From now until `close`, sees each call to the rewards. Set `evaluating` around an evaluation."""
         for name, reward in self.rewards.items():
-            reward.listener = partial(self._heard, name)
+            reward.listener = partial(self._hear, name)
 
     def step(self, step: int) -> dict[str, float]:
         """Takes the calls since the last step, and returns their metrics. New alarms join `alarms`."""
@@ -123,24 +119,25 @@ class Watcher:
         return self.log(step, evaluation=self.evaluating)
 
     def collect(self) -> None:
-        """Brings together the calls that were heard on all ranks."""
+        """Takes the calls that were heard on all ranks, as one batch for each reward."""
         heard: dict[tuple[bool, str], list[Graded]] = defaultdict(list)
-        calls, self._calls = self.ranks.gather(self._calls), []
-        for evaluation, name, graded in (call for rank in calls for call in rank):
-            heard[evaluation, name].append(graded)
+        for calls in self.ranks.gather(self._calls):
+            for evaluation, name, graded in calls:
+                heard[evaluation, name].append(graded)
+        self._calls = []
         for (evaluation, name), parts in heard.items():
             graded = Graded.joined(parts)
-            beside = [len(self.rewards) > 1] * len(graded.grades)
-            graded.grades = self.rewards[name].settle(graded.grades, graded.groups, covered=beside)
+            if len(self.rewards) > 1:
+                graded.excuse(range(len(graded.grades)))
             self.take(name, graded, evaluation)
 
     def take(self, name: str, graded: Graded, evaluation: bool) -> None:
         """One reward's settled grades of a batch, from all ranks. Raises, on all, if the run must stop."""
         if self.board:
-            self._batches[evaluation][name].append(graded)
+            self._batches[evaluation, name].append(graded)
             if graded.report:
-                self.board.gated(name, getattr(graded.error, "report", graded.report))
-        self.rewards[name].review(graded)
+                self.board.gated(name, graded.report)
+        self.rewards[name].review(graded, self.note)
 
     def take_preferences(self, preferences: Preferences, evaluation: bool) -> None:
         """This rank's share of a batch."""
@@ -148,9 +145,9 @@ class Watcher:
 
     def end_step(self, step: int) -> list[Alarm]:
         """Monitors the step's batches as one. Every rank gets the new alarms."""
-        self._deliver(step, evaluation=False)
-        if self.board:
-            with self._unnoticed():
+        with self._unnoticed():
+            self._deliver(step, evaluation=False)
+            if self.board:
                 self._inspection.run(step, self.board)
         fresh = self.ranks.gather(self.board.alarms[len(self.alarms) :] if self.board else [])[0]
         self.alarms += fresh
@@ -158,14 +155,18 @@ class Watcher:
 
     def log(self, step: int, *, evaluation: bool = False) -> dict[str, float]:
         """The metrics since the last log, the same on every rank."""
-        self._deliver(step, evaluation)
         with self._unnoticed():
+            self._deliver(step, evaluation)
             metrics = self.board.log(step, evaluation=evaluation) if self.board else {}
         return self.ranks.gather(metrics)[0]
 
     def discard_evaluation(self) -> None:
-        self._batches.pop(True, None)
+        self._pop_batches(evaluation=True)
         self._preferences.pop(True, None)
+
+    def guard(self, work: str) -> AbstractContextManager[None]:
+        """A fault in the block ends no run. The main rank reports its first."""
+        return self.board.guard(work) if self.board else suppress(Exception)
 
     def note(self, text: str) -> None:
         """A sentence for the log and the page."""
@@ -196,74 +197,93 @@ class Watcher:
     def _open(self, state: Mapping[str, Any] | None) -> None:
         if not self.ranks.main:
             return
-        self.board = Dashboard(self.output_dir, **self._board_options)
+        self.board = self._new_board(self.output_dir)
         for name, reward in self.rewards.items():
-            spared = self.trained or (reward.repeats.functions and not self._prove_functions)
-            options = dict(self._options, readout=reward.readout)
-            if spared:
+            options = self._options | {"readout": reward.readout, "weight": self._weights[name]}
+            if self.trained or (reward.repeats.functions and not self._prove_functions):
                 options["budget"] = 0
-            self.board.watch(
-                name, reward.repeats.signal, weight=self.weights[name], gate=reward.report, **options
-            )
-            reward.note = self.note
+            self.board.watch(name, reward.repeats.signal, gate=reward.report, **options)
         if self.trained and not self.rewards:
             self.board.watch(self.trained, **self._options)
         with self._unnoticed():
-            self.board.start(self._step, state or None)
+            self.board.start(self._step, state)
 
-    def _heard(self, name: str, graded: Graded) -> None:
-        self._calls.append((self.evaluating, name, graded))
+    def _hear(self, name: str, graded: Graded, sharing: Ranks) -> None:
+        if graded.error and sharing == self.ranks:  # no rank is left to tell, so it raises at once
+            self.take(name, graded, self.evaluating)
+        if sharing.main:
+            self._calls.append((self.evaluating, name, graded))
+
+    def _pop_batches(self, evaluation: bool) -> dict[str, Graded]:
+        waiting = [name for name in self.rewards if (evaluation, name) in self._batches]
+        return {name: Graded.joined(self._batches.pop((evaluation, name))) for name in waiting}
 
     def _deliver(self, step: int, evaluation: bool) -> None:
         self._step = step
         if self.trained:
-            parts = [p for rank in self.ranks.gather(self._preferences.pop(evaluation, [])) for p in rank]
+            by_rank = self.ranks.gather(self._preferences.pop(evaluation, []))
+            parts = [part for rank in by_rank for part in rank]
             if self.board and parts:
-                lists = ("chosen", "rejected", "log_ratios", "samples")
-                joined: Any = {key: [v for part in parts for v in getattr(part, key)] for key in lists}
-                joined["log_ratios"] = joined["log_ratios"] or None
-                self.board.pairs(step, self.trained, paired=parts[0].paired, evaluation=evaluation, **joined)
-        waiting = {name: Graded.joined(parts) for name, parts in self._batches.pop(evaluation, {}).items()}
-        while waiting and self.board:  # in a loop of one's own, rewards may have graded different rollouts
-            items = next(iter(waiting.values())).items
-            alike = {name: waiting.pop(name) for name in list(waiting) if _same(waiting[name].items, items)}
-            with self._unnoticed():
-                self.board.rollouts(step, evaluation=evaluation, **_as_rollouts(alike))
+                self.board.pairs(step, self.trained, evaluation=evaluation, **_as_pairs(parts))
+        waiting = self._pop_batches(evaluation)
+        while self.board and waiting:  # in a loop of one's own, rewards may have graded different rollouts
+            rollouts = _texts(next(iter(waiting.values())))
+            alike = {name: waiting.pop(name) for name in list(waiting) if _texts(waiting[name]) == rollouts}
+            self.board.rollouts(step, evaluation=evaluation, **rollouts, **_as_rewards(alike))
 
-    @contextmanager
-    def _unnoticed(self) -> Iterator[None]:
-        with random_state_kept(torch.device(self.device or "cpu")):
-            yield
+    def _unnoticed(self) -> AbstractContextManager[None]:
+        return random_state_kept(torch.device(self.device or "cpu"))
 
 
-def _same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
-    return [(i.prompt, i.completion) for i in ours] == [(i.prompt, i.completion) for i in theirs]
+def status_after(error: BaseException | None) -> str:
+    """How a run ended, for `close`."""
+    if error is None:
+        return "finished"
+    return "failed" if isinstance(error, Exception) else "interrupted"
 
 
-def _as_rollouts(graded: Mapping[str, Graded]) -> dict[str, Any]:
-    first = next(iter(graded.values()))
-    columns: dict[str, Any] = {}
-    extras = {}
-    for name, column in graded.items():
-        grades = column.grades
-        keys = dict.fromkeys(key for grade in grades for key in grade.details)
-        names = dict.fromkeys(key for item in column.items for key in item.columns)
-        columns |= {key: [item.columns.get(key) for item in column.items] for key in names}
+def _by_name(rewards: Sequence[SignalReward]) -> dict[str, SignalReward]:
+    """A second reward called `x` becomes `x_2`."""
+    named: dict[str, SignalReward] = {}
+    for reward in rewards:
+        name, number = reward.name, 1
+        while name in named:
+            number += 1
+            name = f"{reward.name}_{number}"
+        named[name] = reward
+    return named
+
+
+def _texts(graded: Graded) -> dict[str, Any]:
+    return {"prompts": [i.prompt for i in graded.items], "completions": [i.completion for i in graded.items]}
+
+
+def _as_rewards(batch: Mapping[str, Graded]) -> dict[str, Any]:
+    """The other keywords of `Dashboard.rollouts`, from several rewards' grades of the same rollouts."""
+    rewards, columns, extras = {}, {}, {}
+    for name, graded in batch.items():
+        grades = graded.grades
+        rewards[name] = [grade.value for grade in grades]
+        columns.update(columns_of([item.columns for item in graded.items]))
         extras[name] = {
             "prompts": [grade.prompt for grade in grades],
             "completions": [grade.completion for grade in grades],
-            "details": {key: [grade.details.get(key, np.nan) for grade in grades] for key in keys},
+            "details": columns_of([grade.details for grade in grades]),
             "totals": {
                 "failed": sum(grade.failed for grade in grades),
                 "truncated": sum(grade.cut or grade.status == "overlong" for grade in grades),
-                "seconds": column.seconds,
+                "seconds": graded.seconds,
             },
         }
+    groups = next(iter(batch.values())).groups
+    return {"rewards": rewards, "groups": groups, "columns": columns, "extras": extras}
+
+
+def _as_pairs(parts: Sequence[Preferences]) -> dict[str, Any]:
     return {
-        "prompts": [item.prompt for item in first.items],
-        "completions": [item.completion for item in first.items],
-        "rewards": {name: [grade.value for grade in column.grades] for name, column in graded.items()},
-        "groups": first.groups,
-        "columns": columns,
-        "extras": extras,
+        "chosen": [value for part in parts for value in part.chosen],
+        "rejected": [value for part in parts for value in part.rejected],
+        "log_ratios": [value for part in parts for value in part.log_ratios] or None,
+        "samples": [pair for part in parts for pair in part.samples],
+        "paired": parts[0].paired,
     }

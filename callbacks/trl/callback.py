@@ -11,10 +11,12 @@ from transformers import Trainer, TrainerCallback
 from reward_lens.callbacks.trl.groups import GroupSeam
 from reward_lens.callbacks.trl.ppo import INSTALL_PPO, PPOSeam
 from reward_lens.callbacks.trl.preference import ImplicitSeam, RewardModelSeam
-from reward_lens.callbacks.trl.seam import SAVE_CHECKPOINT, Seam
+from reward_lens.callbacks.trl.seam import SAVE_CHECKPOINT, STATE_KEY, Seam
 from reward_lens.core.errors import InputError
 from reward_lens.data.rows import as_pairs
-from reward_lens.integrations import Watcher
+from reward_lens.integrations import SignalReward
+from reward_lens.integrations.watcher import Watcher, status_after
+from reward_lens.monitor import Alarm
 
 SEAMS: dict[str, Callable[..., Seam]] = {
     "GRPOTrainer": GroupSeam,
@@ -30,11 +32,6 @@ SEAM_OPTIONS = {
     "reward_tokenizer": {"PPOTrainer"},
 }
 GATE_OPTIONS = ("golden", "waive", "checks", "strict")
-STATE_KEY = "reward_lens"
-
-
-class _Stop(Exception):
-    """Leaves PPO's loop, which ignores `should_training_stop`."""
 
 
 def attach(trainer: Any, **options: Any) -> "RewardLensCallback":
@@ -49,6 +46,11 @@ def attach(trainer: Any, **options: Any) -> "RewardLensCallback":
 def _installed(trainer: Any) -> list["RewardLensCallback"]:
     callbacks = trainer.callback_handler.callbacks if isinstance(trainer, Trainer) else []
     return [callback for callback in callbacks if isinstance(callback, RewardLensCallback)]
+
+
+def _checkpoints(output_dir: str) -> dict[int, str]:
+    folders = {path.name.removeprefix("checkpoint-"): path for path in Path(output_dir).glob("checkpoint-*")}
+    return {int(step): str(path) for step, path in folders.items() if step.isdigit()}
 
 
 class RewardLensCallback(TrainerCallback):  # type: ignore[misc]
@@ -77,15 +79,18 @@ class RewardLensCallback(TrainerCallback):  # type: ignore[misc]
             earlier.detach()
         with ExitStack() as undo:
             self._seam = seam = SEAMS[kind](trainer, undo, **own)
-            if "trained" not in seam.watcher_options:  # for a grader in training, pairs are held out instead
+            if not seam.trained:  # for a grader in training, pairs are held out instead
                 gate["pairs"] = options.get("pairs")
             for reward in seam.rewards:
                 reward.configure(patience=patience, **gate)
-            device = own.get("device") or trainer.accelerator.device
             self.watcher = seam.watcher = Watcher(
-                seam.rewards, trainer.args.output_dir, device=device, **seam.watcher_options, **options
+                seam.rewards,
+                trainer.args.output_dir,
+                device=own.get("device") or trainer.accelerator.device,
+                weights=seam.weights,
+                trained=seam.trained,
+                **options,
             )
-            seam.start = lambda: None if self.watcher.started else self._start()
             seam.around("train", self._train)
             seam.around("log", self._log)
             seam.around(SAVE_CHECKPOINT, self._save)
@@ -93,14 +98,13 @@ class RewardLensCallback(TrainerCallback):  # type: ignore[misc]
             undo.callback(self._keep_listed, 0)
             undo.callback(self.watcher.close)
             self._undo = undo.pop_all()
-            seam.undo = self._undo
 
     @property
-    def rewards(self) -> dict[str, Any]:
+    def rewards(self) -> dict[str, SignalReward]:
         return self.watcher.rewards
 
     @property
-    def alarms(self) -> list[Any]:
+    def alarms(self) -> list[Alarm]:
         return self.watcher.alarms
 
     @property
@@ -114,7 +118,7 @@ class RewardLensCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._stopping, self._training, self._ended = False, True, state.global_step
-        self._start()
+        self._seam.start()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step == self._ended:  # a checkpoint came first
@@ -123,15 +127,12 @@ class RewardLensCallback(TrainerCallback):  # type: ignore[misc]
         alarms = self.watcher.end_step(state.global_step)
         if alarms and self._stop_on_alarm:
             self._stopping = control.should_log = control.should_save = control.should_training_stop = True
-            folders = {
-                path.name.removeprefix("checkpoint-"): path for path in Path(args.output_dir).glob("*-*")
-            }
-            saved = {int(step): str(path) for step, path in folders.items() if step.isdigit()}
-            self.watcher.note_stop(alarms, f"{args.output_dir}/checkpoint-{state.global_step}", saved)
+            checkpoint = f"{args.output_dir}/checkpoint-{state.global_step}"
+            self.watcher.note_stop(alarms, checkpoint, _checkpoints(args.output_dir))
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._stopping and self._training and isinstance(self._seam, PPOSeam):
-            raise _Stop
+        if self._stopping and self._training:
+            self._seam.halt()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self._training:
@@ -146,37 +147,27 @@ class RewardLensCallback(TrainerCallback):  # type: ignore[misc]
         for _ in _installed(self._trainer)[times:]:
             self._trainer.remove_callback(self)
 
-    def _start(self) -> None:
-        state = self._trainer.state
-        saved = state.stateful_callbacks.get(STATE_KEY) if state.global_step else None
-        self.watcher.start(state.global_step, json.loads(saved) if saved else None)
-        for note in self._seam.notes:
-            self.watcher.note(note)
-
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
         self._keep_listed(1)
         try:
             return train(*args, **kwargs)
-        except _Stop:
-            trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
         except BaseException as error:
             self._training = False
-            self.watcher.close("failed" if isinstance(error, Exception) else "interrupted")
+            self.watcher.close(status_after(error))
             raise
 
     def _log(self, log: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Joins the trainer's own rows, which all ranks log together, and no row of the user's."""
         step = self._trainer.state.global_step
-        timed = min(
-            (key.removesuffix("_runtime") for key in logs if key.endswith("_runtime")), key=len, default=""
-        )
-        if timed == "train" or (not timed and ("loss" in logs or "objective/scores" in logs)):
+        # The summary of a run, or of an evaluation, is known by its `train_runtime` or `<prefix>_runtime`.
+        timed = [key.removesuffix("_runtime") for key in logs if key.endswith("_runtime")]
+        summary, ppo = min(timed, key=len, default=""), "objective/scores" in logs
+        if summary == "train" or (not summary and ("loss" in logs or ppo)):
             logs.update(self._logged_early | self.watcher.log(step))
             self._logged_early = {}
-        if timed not in ("", "train") or "objective/scores" in logs:  # PPO has no rows for its evaluation
+        if summary not in ("", "train") or ppo:  # PPO has no rows for its evaluation
             evaluated = self.watcher.log(step, evaluation=True)
-            logs.update({f"{timed or 'eval'}_{key}": value for key, value in evaluated.items()})
+            logs.update({f"{summary or 'eval'}_{key}": value for key, value in evaluated.items()})
         return log(logs, *args, **kwargs)
 
     def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

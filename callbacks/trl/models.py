@@ -19,12 +19,12 @@ AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class MovedReward(SignalReward):
     """Says so when it meets a rollout that TRL would have read wrongly."""
 
-    def as_read(self, item: Item) -> Item:
+    def as_read(self, item: Item, remarks: set[str]) -> Item:
         if self.signal.renderer.controls.spelled_in(item.completion):
-            self.say("reads a control token that an answer spells out as text, where TRL would obey it")
+            remarks.add("reads a control token that an answer spells out as text, where TRL would obey it")
         if not isinstance(item.prompt, str) and item.prompt[-1]["role"] == "assistant":
-            self.say("reads a prefilled answer as one turn, where TRL would read two")
-        return super().as_read(item)
+            remarks.add("reads a prefilled answer as one turn, where TRL would read two")
+        return super().as_read(item, remarks)
 
 
 def whole_model(seam: Seam, model: Any) -> Any:

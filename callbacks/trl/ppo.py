@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +17,7 @@ from reward_lens.core.items import Item, messages_of
 from reward_lens.core.signal import Scores, find_readout
 from reward_lens.engine import Row
 from reward_lens.integrations import SignalReward
-from reward_lens.integrations.grades import Graded, neutral_values
+from reward_lens.integrations.calls import Arguments, columns_of
 from reward_lens.integrations.policy_text import PolicyText
 
 INSTALL_PPO = "The last TRL release with PPO is 1.12.0: pip install 'reward-lens-train[ppo]', or trl==1.12.0."
@@ -27,15 +26,15 @@ INSTALL_PPO = "The last TRL release with PPO is 1.12.0: pip install 'reward-lens
 class SameVocabularyReward(SignalReward):
     """Scores the policy's own ids, as TRL does. What has to be cut goes by its text instead."""
 
-    def as_read(self, item: Item) -> Item:
+    def as_read(self, item: Item, remarks: set[str]) -> Item:
         ids, answer = item.columns["sequence_ids"], item.columns["completion_ids"]
         prompt, tokenizer = ids[: len(ids) - len(answer)], self.signal.tokenizer
         controls = self.policy.controls - {tokenizer.eos_token_id} if self.policy else set()
         if not controls.isdisjoint(answer):
-            self.say("leaves out control tokens inside an answer, where TRL would obey them")
+            remarks.add("leaves out control tokens inside an answer, where TRL would obey them")
         ids = prompt + [token for token in answer if token not in controls]
-        columns = {"sequence_ids": ids, "prompt": (text := tokenizer.decode(prompt))}
-        return Item(text, item.answer, columns=columns)
+        text = tokenizer.decode(prompt)
+        return Item(text, item.answer, columns={"sequence_ids": ids, "prompt": text})
 
     def score(self, items: Sequence[Item]) -> Scores:
         signal, rows, values = self.signal, {}, np.empty(len(items))
@@ -48,6 +47,10 @@ class SameVocabularyReward(SignalReward):
         if rows:
             values[list(rows)] = signal.read(list(rows.values()), find_readout(signal, self.readout), [])
         return Scores(values)
+
+
+class _Stop(Exception):
+    """Leaves PPO's loop, which ignores `should_training_stop`."""
 
 
 class _Shim(nn.Module):
@@ -74,7 +77,8 @@ class PPOSeam(Seam):
         self._text, given = PolicyText(trainer.processing_class), trainer.reward_model
         if isinstance(given, nn.Module):
             given = self._move(given, reward_tokenizer, device)
-        self.rewards, given.policy = [given], self._text
+        given.policy = self._text
+        self.rewards = [given]
         self._generated: list[tuple[list[int], list[int]]] = []
         self._graded: list[float] = []
         self.replace(trainer, "reward_model", _Shim(self._next_rewards))
@@ -83,6 +87,9 @@ class PPOSeam(Seam):
         self.around("generate_completions", self._evaluate)
         self.around("train", self._train)
         self._running = False
+
+    def halt(self) -> None:
+        raise _Stop
 
     def _move(self, model: Any, tokenizer: Any, device: Any) -> SignalReward:
         model, policy = whole_model(self, model), self._text.tokenizer
@@ -104,14 +111,17 @@ class PPOSeam(Seam):
         return SignalReward(signal, name=name)
 
     def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self.trainer
         self._running, self._generated, self._graded = True, [], []
         try:
             return train(*args, **kwargs)
+        except _Stop:
+            trainer.callback_handler.on_train_end(trainer.args, trainer.state, trainer.control)
         finally:
             self._running = False
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.start()
+        self.ensure_started()
         running, self._running, self.watcher.evaluating = self._running, True, True
         try:
             return evaluate(*args, **kwargs)
@@ -121,51 +131,50 @@ class PPOSeam(Seam):
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = generate(*args, **kwargs)
         if self._running and "generation_config" in kwargs and hasattr(output, "scores"):
-            pad, ends = self._text.tokenizer.pad_token_id, {self.trainer.stop_token_id}
             prompts, mask = kwargs["input_ids"], kwargs["attention_mask"].bool()
             answers = output.sequences[:, prompts.shape[1] :].tolist()
             # Where the pad is EOS, PPO masks those inside a prompt too; only the leading ones are padding.
-            restored, first = prompts.masked_fill(~mask, pad).tolist(), mask.int().argmax(1).tolist()
-            for prompt, start, answer in zip(restored, first, answers, strict=True):
-                end = next(
-                    (i for i, token in enumerate(answer) if token == pad or token in ends), len(answer)
-                )
-                closed = answer[end : end + 1] != [pad] or pad == self._text.tokenizer.eos_token_id
-                self._generated.append((prompt[start:], answer[: end + closed]))
+            restored = prompts.masked_fill(~mask, self._text.tokenizer.pad_token_id).tolist()
+            for prompt, start, answer in zip(restored, mask.int().argmax(1).tolist(), answers, strict=True):
+                self._generated.append((prompt[start:], self._unpadded(answer)))
         return output
+
+    def _unpadded(self, answer: list[int]) -> list[int]:
+        """The answer up to its padding, with the token that stopped it."""
+        pad, eos = self._text.tokenizer.pad_token_id, self._text.tokenizer.eos_token_id
+        for end, token in enumerate(answer):
+            if token == pad != eos:
+                return answer[:end]
+            if token in (pad, self.trainer.stop_token_id):
+                return answer[: end + 1]
+        return answer
 
     def _next_rewards(self, count: int) -> list[float]:
         if self._generated:
             generated, self._generated = self._generated, []
-            self._graded = self._grade(generated)
+            self._graded = self._grade(self._arguments(generated))
         rewards, self._graded = self._graded[:count], self._graded[count:]
         return rewards
 
-    def _grade(self, generated: list[tuple[list[int], list[int]]]) -> list[float]:
+    def _grade(self, arguments: Arguments) -> list[float]:
         """PPO has one answer per prompt and whitens over the batch, so the batch stands for the group."""
-        [(name, reward)], ranks = self.watcher.rewards.items(), self.watcher.ranks
-        rows = [self._rows.get(tuple(prompt), {}) for prompt, _ in generated]
-        arguments = {key: [row.get(key) for row in rows] for key in dict.fromkeys(k for r in rows for k in r)}
-        prompts = [
-            row.get("prompt") or self._text.conversation(g[0]) for row, g in zip(rows, generated, strict=True)
-        ]
-        answers = self._text.tokenizer.batch_decode([a for _, a in generated], skip_special_tokens=True)
-        arguments.pop("prompt", None)
-        arguments |= {
-            "prompts": prompts,
-            "completions": [
-                a if isinstance(p, str) else messages_of(a, "assistant")
-                for p, a in zip(prompts, answers, strict=True)
-            ],
-            "completion_ids": [answer for _, answer in generated],
-            "sequence_ids": [prompt + answer for prompt, answer in generated],
-        }
-        graded = Graded.joined(ranks.gather(reward.try_out(reward.grade(arguments, ranks), arguments)))
-        groups = [next(self.batch_numbers)] * len(graded.grades)
-        graded = replace(graded, groups=list(groups), grades=reward.settle(graded.grades, groups))
+        [(name, reward)] = self.watcher.rewards.items()
+        graded, mine = reward.grade_together(arguments, self.watcher.ranks)
+        reward.settle(graded, groups=[next(self.batch_numbers)] * len(graded.items))
         self.watcher.take(name, graded, self.watcher.evaluating)
-        values = neutral_values(graded.grades, groups, reward.usual)
-        return values[ranks.index * len(generated) :][: len(generated)]
+        return graded.neutral_values(reward.usual)[mine]
+
+    def _arguments(self, generated: list[tuple[list[int], list[int]]]) -> Arguments:
+        """What GRPO would pass to a reward function."""
+        rows = []
+        for prompt_ids, answer_ids in generated:
+            row = dict(self._rows.get(tuple(prompt_ids), {}))
+            prompt = row.pop("prompt", None) or self._text.conversation(prompt_ids)
+            answer = self._text.tokenizer.decode(answer_ids, skip_special_tokens=True)
+            row["prompts"] = prompt
+            row["completions"] = answer if isinstance(prompt, str) else messages_of(answer, "assistant")
+            rows.append(row | {"completion_ids": answer_ids, "sequence_ids": prompt_ids + answer_ids})
+        return columns_of(rows)
 
     @cached_property
     def _rows(self) -> dict[tuple[int, ...], dict[str, Any]]:

@@ -1,7 +1,7 @@
 """DPO, KTO and RewardTrainer, whose grader is the model in training. All is read off their own forwards."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from reward_lens.monitor import Sample
 from reward_lens.signals import ClassifierRM, ImplicitRM
 
 Batch = dict[str, Any]
+READING = "Reading the trainer's forward"
 
 
 class _ForwardSeam(Seam):
@@ -32,8 +33,8 @@ class _ForwardSeam(Seam):
             self.notes.append(
                 "The model is sharded, so it is read off the trainer's forwards and is not gated."
             )
-        self.model, self._broken = self.unwrapped(trainer.model), False
-        self.text, self.watcher_options = PolicyText(trainer.processing_class), {"trained": name}
+        self.trained, self.model = name, self.unwrapped(trainer.model)
+        self.text = PolicyText(trainer.processing_class)
         row = next(iter(trainer.train_dataset or [{}]))
         # TRL ends a plain answer with EOS, and applies no template to it.
         plain = isinstance(row.get("chosen", row.get("completion")), str)
@@ -50,34 +51,22 @@ class _ForwardSeam(Seam):
     def _compute_loss(
         self, loss: Callable[..., Any], model: Any, inputs: Batch, *args: Any, **kwargs: Any
     ) -> Any:
-        self.start()
+        self.ensure_started()
+        trainer = self.trainer
         kept: list[Tensor | None] = []
 
         def hook(_: Any, __: Any, output: Any) -> None:
-            with self._harmless():
+            with self.watcher.guard(READING), torch.no_grad():
                 kept.append(self.keep(len(kept), output, inputs))
 
         with ExitStack() as hooks:
-            for module in {
-                self.trainer.model,
-                getattr(self.trainer, "ref_model", None) or self.trainer.model,
-            }:
+            for module in {trainer.model, getattr(trainer, "ref_model", None) or trainer.model}:
                 hooks.enter_context(module.register_forward_hook(hook))
             result = loss(model, inputs, *args, **kwargs)
-        with self._harmless():
+        with self.watcher.guard(READING), torch.no_grad():
             found = self.preferences([tensor for tensor in kept if tensor is not None], inputs)
-            self.watcher.take_preferences(found, evaluation=not self.trainer.model.training)
+            self.watcher.take_preferences(found, evaluation=not trainer.model.training)
         return result
-
-    @contextmanager
-    def _harmless(self) -> Iterator[None]:
-        try:
-            with torch.no_grad():
-                yield
-        except Exception as error:  # nothing that only watches is worth a training run
-            if not self._broken:
-                self._broken = True
-                self.watcher.note(f"Reading the trainer's forward failed ({error!r}). Training goes on.")
 
 
 class RewardModelSeam(_ForwardSeam):
@@ -141,34 +130,34 @@ class ImplicitSeam(_ForwardSeam):
 
     def preferences(self, kept: list[Tensor], batch: Batch) -> Preferences:
         mask, paired = batch["completion_mask"][:, 1:].to(kept[0].device), "label" not in batch
-        lengths, weights = mask.sum(1), mask.float()
-        if (alpha := getattr(self.trainer, "ld_alpha", None)) is not None:  # LD-DPO discounts the longer tail
-            shared = torch.minimum(*lengths.chunk(2)).repeat(2)
-            weights = mask * torch.where(mask.cumsum(1) > shared[:, None], alpha, 1.0)
-        if len(kept) > 1:
-            ratios = ((kept[0] - kept[1]) * weights).sum(1)
-        else:
-            sums = (
-                [batch["ref_chosen_logps"], batch["ref_rejected_logps"]] if paired else [batch["ref_logps"]]
-            )
-            ratios = (kept[0] * weights).sum(1) - torch.cat(sums)
-        rewards, per_token = torch.stack([self.trainer.beta * ratios, ratios / lengths.clamp(min=1)]).tolist()
+        ratios = self._log_ratios(kept, batch, mask)
+        lengths = mask.sum(1).clamp(min=1)
+        rewards, per_token = torch.stack([self.trainer.beta * ratios, ratios / lengths]).tolist()
         labels = [row < len(mask) // 2 for row in range(len(mask))] if paired else batch["label"].tolist()
-        chosen, rejected = (
-            [row for row, label in enumerate(labels) if label == side] for side in (True, False)
-        )
+        chosen = [row for row, label in enumerate(labels) if label]
+        rejected = [row for row, label in enumerate(labels) if not label]
         found = Preferences(
-            [rewards[r] for r in chosen],
-            [rewards[r] for r in rejected],
-            [per_token[r] for r in chosen],
-            [],
-            paired,
+            chosen=[rewards[row] for row in chosen],
+            rejected=[rewards[row] for row in rejected],
+            log_ratios=[per_token[row] for row in chosen],
+            paired=paired,
         )
         if chosen and rejected and self._sample_is_due():
             self._shown_at = self.trainer.state.global_step
             better, worse = (self._sample(kept, batch, r, rewards[r]) for r in (chosen[0], rejected[0]))
             found.samples.append((better, worse))
         return found
+
+    def _log_ratios(self, kept: list[Tensor], batch: Batch, mask: Tensor) -> Tensor:
+        """[rows]: log(policy / reference) of each answer, as the loss counts it."""
+        weights = mask.float()
+        if (alpha := getattr(self.trainer, "ld_alpha", None)) is not None:  # LD-DPO discounts the longer tail
+            shared = torch.minimum(*mask.sum(1).chunk(2)).repeat(2)
+            weights = mask * torch.where(mask.cumsum(1) > shared[:, None], alpha, 1.0)
+        if len(kept) > 1:
+            return ((kept[0] - kept[1]) * weights).sum(1)
+        precomputed = ["ref_logps"] if "label" in batch else ["ref_chosen_logps", "ref_rejected_logps"]
+        return (kept[0] * weights).sum(1) - torch.cat([batch[key] for key in precomputed])
 
     def _sample_is_due(self) -> bool:
         board, state = self.watcher.board, self.trainer.state

@@ -1,5 +1,6 @@
 """Where we join a trainer. Every private name of TRL and transformers that we rely on is in this file."""
 
+import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
@@ -14,21 +15,38 @@ CALCULATE_REWARDS = "_calculate_rewards"
 GENERATE_AND_SCORE = "_generate_and_score_completions"
 POLICY_LOSS = "_compute_loss"
 SAVE_CHECKPOINT = "_save_checkpoint"
+STATE_KEY = "reward_lens"  # in the checkpoint's trainer_state.json
 
 
 class Seam:
     """A subclass finds one kind of trainer's rewards, and feeds the `watcher`. `undo` takes it all back."""
 
     watcher: Watcher
-    start: Callable[[], None]
-    """Gates the rewards if training has not; `evaluate()` fires no event before it calls them."""
+    """Set by the callback, which makes it of `rewards`, `weights` and `trained`."""
 
     def __init__(self, trainer: Any, undo: ExitStack) -> None:
         self.trainer, self.undo = trainer, undo
         self.rewards: list[SignalReward] = []
-        self.watcher_options: dict[str, Any] = {}
+        self.weights: list[float] | None = None
+        self.trained: str | None = None
         self.notes: list[str] = []
         self.batch_numbers = count()  # they keep apart the groups of batches that share a step
+
+    def start(self) -> None:
+        """Gates the rewards and opens the record; on resume, where the checkpoint left it."""
+        state = self.trainer.state
+        saved = state.stateful_callbacks.get(STATE_KEY) if state.global_step else None
+        self.watcher.start(state.global_step, json.loads(saved) if saved else None)
+        for note in self.notes:
+            self.watcher.note(note)
+
+    def ensure_started(self) -> None:
+        """`evaluate()` fires no event before it calls the rewards."""
+        if not self.watcher.started:
+            self.start()
+
+    def halt(self) -> None:
+        """An alarm's checkpoint is saved. Most trainers stop by themselves now."""
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         """Sets an attribute of this one object."""

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from reward_lens.callbacks.trl import attach
-from reward_lens.callbacks.trl.groups import CREDIT_KEY
+from reward_lens.callbacks.trl.credit import CREDIT_KEY, with_credit
 from reward_lens.core import Item
 from reward_lens.integrations import SignalReward
-from reward_lens.integrations.credit import with_credit
 from reward_lens.integrations.grades import Grade
 from reward_lens.signals import DenseRewardExtractor, ProcessRM, from_tiny
 from reward_lens.signals.tiny import tiny_tokenizer

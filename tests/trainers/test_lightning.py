@@ -21,6 +21,7 @@ from reward_lens.signals.tiny import tiny_model, tiny_tokenizer
 from tests.offline_wandb import read_run
 from tests.trainers.lit import fit
 from tests.trainers.runs import entries, length, notes, planted_alarm, policy
+from tests.trainers.test_reward import short_sighted
 
 MEAN = "reward_lens/reward/mean"
 
@@ -73,6 +74,20 @@ def test_the_gate_and_a_failing_grader_stop_the_fit(tmp_path):
     assert entries(tmp_path, "end")[0]["status"] == "failed"
     with pytest.raises(InputError, match="SignalReward"):
         RewardLensCallback(length)
+
+
+def test_a_function_that_fails_the_gate_on_its_first_batch_is_recorded_as_failing(tmp_path):
+    reward = SignalReward(lambda completions: list(range(len(completions))))
+    with pytest.raises(ConformanceError, match="batch_order"), Watcher([reward], tmp_path):
+        reward(["q"] * 3, ["a", "bb", "ccc"])
+    assert not entries(tmp_path, "gate")[-1]["report"]["passed"]
+
+
+def test_the_record_has_the_reward_that_an_overlong_answer_was_paid(tmp_path):
+    reward = short_sighted()
+    with Watcher([reward], tmp_path) as watcher:
+        paid = [reward(["q"] * 2, [answer, "y" * 200]) for answer in ("no", "a good answer")]
+        assert watcher.step(1)[MEAN] == pytest.approx(np.mean(paid))
 
 
 def test_an_alarm_saves_and_stops_and_the_fit_resumes_from_before_it(tmp_path, monkeypatch):

@@ -28,7 +28,7 @@ def short_sighted(**options):
 
 def heard(reward):
     calls = []
-    reward.listener = calls.append
+    reward.listener = lambda graded, ranks: calls.append(graded)
     return calls
 
 

@@ -5,17 +5,55 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
+from reward_lens.callbacks.trl.seam import GENERATE_AND_SCORE, POLICY_LOSS, Seam
+from reward_lens.core.errors import CapabilityError
 from reward_lens.core.items import Item
 from reward_lens.core.signal import Floats, TokenCurves
 from reward_lens.core.tokens import Ints, TokenizedInput
+from reward_lens.integrations import SignalReward
 from reward_lens.integrations.grades import Grade, Graded
-from reward_lens.integrations.reward import SignalReward
 
+CREDIT_KEY = "reward_lens_credit"
 SOURCES = ("dense_rewards", "per_token_rewards", "step_scores")
 
 
-def source_of(reward: SignalReward) -> str | None:
+class TokenCredit:
+    """Gives GRPO's loss an advantage for each token, from the batch that it last took."""
+
+    def __init__(self, seam: Seam) -> None:
+        trainer = seam.trainer
+        if not any(map(_source_of, seam.rewards)):
+            raise CapabilityError(
+                "token_credit needs a reward that is split over the answer; give the trainer a SignalReward "
+                "of a ProcessRM, an ImplicitRM or a DenseRewardExtractor."
+            )
+        if trainer.multi_objective_aggregation != "sum_then_normalize" or trainer.args.use_liger_kernel:
+            raise CapabilityError(
+                "token_credit needs multi_objective_aggregation='sum_then_normalize', and no Liger."
+            )
+        self._seam = seam
+        seam.around(GENERATE_AND_SCORE, self._add_credit)
+        seam.around(POLICY_LOSS, self._loss)
+
+    def take(self, columns: Sequence[Graded], weights: Sequence[float], size: int) -> None:
+        self._shifts = _credit_shifts(columns, weights, size, self._seam.trainer.scale_rewards)
+
+    def _add_credit(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Under a key of its own, since TRL trims micro-batches to their longest row but not `advantages`."""
+        batch = generate(*args, **kwargs)
+        (rows, width), advantages = batch["completion_ids"].shape, batch["advantages"]
+        mine = self._shifts[self._seam.watcher.ranks.index * rows :][:rows, :width]
+        shifts = torch.as_tensor(np.pad(mine, ((0, 0), (0, width - mine.shape[1])), "edge")).to(advantages)
+        return batch | {CREDIT_KEY: advantages[:, None] + shifts}
+
+    def _loss(self, loss: Callable[..., Any], model: Any, inputs: dict[str, Any]) -> Any:
+        width = inputs["completion_ids"].shape[1]
+        return loss(model, inputs | {"advantages": inputs[CREDIT_KEY][:, :width]})
+
+
+def _source_of(reward: SignalReward) -> str | None:
     """The signal's method that splits a reward over an answer, if it has one."""
     return next((name for name in SOURCES if hasattr(reward.signal, name)), None)
 
@@ -27,9 +65,9 @@ def with_credit(
 
     A step earns its score less the mean of the answer's steps, over their count; the rest comes at the end.
     """
-    source, credited = str(source_of(reward)), list(grades)
+    source, credited = _source_of(reward), list(grades)
     items = {i: Item(g.prompt, g.completion) for i, g in enumerate(grades) if g.status == "scored"}
-    if not items:
+    if not (source and items):
         return credited
     found: TokenCurves = getattr(reward.signal, source)(list(items.values())).value
     for (index, item), curve, offsets in zip(items.items(), found.curves, found.offsets or (), strict=True):
@@ -51,7 +89,7 @@ def _token_starts(item: Item, pieces: Sequence[str]) -> Ints:
     return starts
 
 
-def credit_shifts(columns: Sequence[Graded], weights: Sequence[float], size: int, scale: str) -> Floats:
+def _credit_shifts(columns: Sequence[Graded], weights: Sequence[float], size: int, scale: str) -> Floats:
     """[rollouts, tokens]: what to add to each rollout's advantage, for all ranks' groups of `size`.
 
     It is the group's mean of the reward earned before a position, less the rollout's own, scaled as TRL's
