@@ -22,14 +22,12 @@ from reward_lens.conformance import run_gate
 from reward_lens.core.errors import InputError, ReadoutError, RewardLensError
 from reward_lens.core.items import Pair
 from reward_lens.core.signal import find_readout, for_readout
-from reward_lens.integrations.server.batcher import Batcher, Job, Operation
-from reward_lens.integrations.server.limits import Limits, QueueFull, TooLarge
-from reward_lens.integrations.server.openrlhf import QueryScorer
-from reward_lens.integrations.server.operations import ROUTES
+from reward_lens.integrations.server.batcher import Batcher, Job, Limits, Operation
+from reward_lens.integrations.server.operations import ROUTES, QueryScorer
 from reward_lens.signals import GenerativeJudge, ModelSignal, Signal
 from reward_lens.signals.wire import TOKEN_ENV, entry_from_json
 
-_STATUSES: dict[type[Exception], int] = {TooLarge: 413, QueueFull: 429}
+_ERROR_TYPES = {413: "InputError", 429: "QueueFull"}
 _log = logging.getLogger(__name__)
 
 
@@ -81,7 +79,7 @@ def create_app(
         raise InputError(f"Got a {type(signal).__name__}; serve a Signal, or a function in a FunctionSignal.")
     if isinstance(signal, GenerativeJudge):
         signal = signal.with_details()  # for the clients' monitors
-    limits, default, meta = limits or Limits(), find_readout(signal, readout), signal.meta
+    limits, default = limits or Limits(), find_readout(signal, readout)
     readouts = {r.name: r for r in [default, *signal.readouts()]}
     operations = {
         (route, name): partial(function, for_readout(signal, name), chosen)
@@ -92,8 +90,8 @@ def create_app(
     batcher = Batcher(limits, merge=isinstance(signal, ModelSignal) or not signal.external)
     score_queries = QueryScorer(signal, default)
     info = {
-        "fingerprint": meta.fingerprint,
-        "adapter": meta.adapter,
+        "fingerprint": signal.meta.fingerprint,
+        "adapter": signal.meta.adapter,
         "dtype": signal.runtime.dtype,
         "caps": signal.caps.value,
         "external": signal.external,
@@ -112,7 +110,7 @@ def create_app(
         job = Job(operation, entries, len(await request.body()), request.is_disconnected)
         try:
             return await batcher.run(job) if entries else []
-        except RewardLensError:
+        except (RewardLensError, HTTPException):
             raise
         except Exception as error:  # the grader's own, which must not cost the client its connection
             _log.exception("The grader failed.")
@@ -141,7 +139,7 @@ def create_app(
         if route != "score" and any(isinstance(entry, Pair) for entry in entries):
             raise InputError("Only /v1/score takes pairs; send each side as an item.")
         results = await run(request, operations[route, name], entries)
-        return _reply({"fingerprint": meta.fingerprint, "results": results})
+        return _reply({"fingerprint": info["fingerprint"], "results": results})
 
     @guarded.post("/get_reward")
     async def get_reward(request: Request) -> Response:
@@ -186,10 +184,9 @@ def _reply(content: Any, status: int = 200, headers: dict[str, str] | None = Non
 
 
 async def _refusal(_: Request, error: Exception) -> Response:
+    status, message = 422, str(error)
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
-    else:
-        status, message = _STATUSES.get(type(error), 422), str(error)
-    kind = "InputError" if status == 413 else type(error).__name__
+    kind = _ERROR_TYPES.get(status, type(error).__name__)
     headers = {"Retry-After": "1"} if status == 429 else None
     return _reply({"error": {"type": kind, "message": message}}, status, headers)

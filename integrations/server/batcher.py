@@ -1,4 +1,4 @@
-"""Merges the requests that arrive while the grader is busy into its next call."""
+"""The queue before the grader: how much it takes on, and which requests share a call."""
 
 import asyncio
 import itertools
@@ -7,12 +7,50 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from reward_lens.integrations.server.limits import Limits, QueueFull
+from starlette.exceptions import HTTPException
+
+from reward_lens.core.errors import InputError
 
 Operation = Callable[[Sequence[Any]], list[Any]]
 """One JSON result for each entry. Requests with the same operation object are merged."""
 
 _ITEMS_PER_CALL = 512  # enough to fill any device; more would only keep the first client waiting
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`body_bytes` and `items` are per request; the queue holds what all waiting requests add up to."""
+
+    body_bytes: int = 32 * 2**20
+    items: int = 4096
+    item_characters: int = 2 * 2**20
+    nesting: int = 32
+    queue_items: int = 65536
+    queue_bytes: int = 512 * 2**20
+
+    def __post_init__(self) -> None:
+        if min(vars(self).values()) < 1:
+            raise InputError(f"Every limit must be positive; got {self}.")
+
+    def check(self, items: list[Any]) -> None:
+        """Refuses decoded JSON items that are too many, too long or too deep."""
+        if len(items) > self.items:
+            raise HTTPException(
+                413, f"The request has {len(items)} items; send at most {self.items} at a time."
+            )
+        for index, item in enumerate(items):
+            if self._characters(item, self.nesting) > self.item_characters:
+                raise HTTPException(
+                    413, f"Item {index} has over {self.item_characters} characters; shorten it."
+                )
+
+    def _characters(self, value: Any, depth_left: int) -> int:
+        if not isinstance(value, dict | list):
+            return len(value) if isinstance(value, str) else 1
+        if not depth_left:
+            raise HTTPException(413, f"An item is nested over {self.nesting} deep; flatten it.")
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        return 1 + sum(self._characters(part, depth_left - 1) for part in parts)
 
 
 @dataclass(eq=False)
@@ -25,7 +63,7 @@ class Job:
 
 
 class Batcher:
-    """The grader has one thread. No request waits for company: an idle grader starts at once."""
+    """Requests that arrive while the grader's one thread is busy are merged. An idle one starts at once."""
 
     def __init__(self, limits: Limits, *, merge: bool) -> None:
         self._limits, self._room = limits, _ITEMS_PER_CALL if merge else 0
@@ -37,7 +75,7 @@ class Batcher:
     async def run(self, job: Job) -> list[Any]:
         items, size = self._items + len(job.entries), self._bytes + job.size
         if self._waiting and (items > self._limits.queue_items or size > self._limits.queue_bytes):
-            raise QueueFull(f"{self._items} items are waiting already; try again, or add a replica.")
+            raise HTTPException(429, f"{self._items} items are waiting already; try again, or add a replica.")
         self._items, self._bytes = items, size
         self._waiting.append(job)
         if self._worker is None or self._worker.done():
