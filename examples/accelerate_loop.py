@@ -24,21 +24,16 @@ def main(argv=None):
 
     accelerator = Accelerator()
     set_seed(0, device_specific=True)
-    policy, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(args.policy),
-        AutoTokenizer.from_pretrained(args.policy),
-    )
+    policy = AutoModelForCausalLM.from_pretrained(args.policy)
+    tokenizer = AutoTokenizer.from_pretrained(args.policy)
     model, optimizer = accelerator.prepare(policy, torch.optim.AdamW(policy.parameters(), lr=5e-5))
-    reward, eos = (
-        SignalReward(load_signal(args.grader, allow_download=True), name="sentiment"),
-        tokenizer.eos_token_id,
-    )
+    reward = SignalReward(load_signal(args.grader, allow_download=True), name="sentiment")
+    eos = tokenizer.eos_token_id
 
     with Watcher([reward], args.output, device=accelerator.device) as watcher:  # gates on every rank
         for step in range(1, args.steps + 1):
-            prompts = [
-                PROMPTS[(step * accelerator.num_processes + accelerator.process_index) % len(PROMPTS)]
-            ] * GROUP
+            turn = step * accelerator.num_processes + accelerator.process_index
+            prompts = [PROMPTS[turn % len(PROMPTS)]] * GROUP
             inputs = tokenizer(prompts, return_tensors="pt").to(accelerator.device)
             ids = policy.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=16, pad_token_id=eos)
             answers = ids[:, inputs.input_ids.shape[1] :]

@@ -34,7 +34,8 @@ class DPO(lightning.LightningModule):
         return self.beta * (policy - reference)
 
     def training_step(self, pairs):
-        chosen, rejected = torch.stack([torch.stack([*map(self.implicit_reward, p.sides)]) for p in pairs]).T
+        rewards = torch.stack([self.implicit_reward(side) for pair in pairs for side in pair.sides])
+        chosen, rejected = rewards[0::2], rewards[1::2]
         # The loss has the rewards already, so they go to the callback with no further forward.
         return {"loss": -logsigmoid(chosen - rejected).mean(), "chosen": chosen, "rejected": rejected}
 
@@ -54,9 +55,8 @@ def main(argv=None):
 
     lightning.seed_everything(0)
     pairs = list(load_diagnostic_v3()["helpfulness"])
-    module = DPO(
-        AutoModelForCausalLM.from_pretrained(args.policy), AutoTokenizer.from_pretrained(args.policy)
-    )
+    policy = AutoModelForCausalLM.from_pretrained(args.policy)
+    module = DPO(policy, AutoTokenizer.from_pretrained(args.policy))
     trainer = lightning.Trainer(
         max_steps=args.steps,
         log_every_n_steps=1,

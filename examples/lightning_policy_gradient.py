@@ -51,10 +51,8 @@ def main(argv=None):
     args = parser.parse_args(argv)
 
     lightning.seed_everything(0)
-    policy, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(args.policy),
-        AutoTokenizer.from_pretrained(args.policy),
-    )
+    policy = AutoModelForCausalLM.from_pretrained(args.policy)
+    tokenizer = AutoTokenizer.from_pretrained(args.policy)
     reward = SignalReward(load_signal(args.grader, allow_download=True), name="sentiment")
     trainer = lightning.Trainer(
         max_steps=args.steps,
