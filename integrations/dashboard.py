@@ -184,15 +184,8 @@ class Dashboard:
                     sums[name] = sums.get(name, 0.0) + covariance
             if not evaluation:
                 judges = [name for name in extras if "verdict/entropy" in extras[name].get("details", ())]
-                build = partial(
-                    excerpts.batch_entry,
-                    list(prompts),
-                    list(completions),
-                    values,
-                    groups,
-                    columns or {},
-                    judges,
-                )
+                texts = list(prompts), list(completions)  # copies, as the entry may be built much later
+                build = partial(excerpts.batch_entry, *texts, values, groups, columns or {}, judges)
                 self._write_thinly(("batch",), build, now=len(self.alarms) > known)
         return self._publish_alarms(known)
 
@@ -234,13 +227,12 @@ class Dashboard:
         *,
         scalars: Mapping[str, float] | None = None,
         figures: Mapping[str, Any] | None = None,
-        evaluation: bool = False,
     ) -> None:
         """Other results about a reward: numbers for the next log, and matplotlib figures by title."""
         self._arrive(step)
         with self.guard(f"Measuring {name}"):
             for key, value in (scalars or {}).items():
-                self._windows[evaluation].measured.average(f"reward_lens/{name}/{key}", [value])
+                self._windows[False].measured.average(f"reward_lens/{name}/{key}", [value])
             for title, figure in (figures or {}).items():
                 build = partial(excerpts.figure_entry, name, title, figure)
                 self._write_thinly(("figure", name, title), build)

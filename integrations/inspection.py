@@ -60,21 +60,16 @@ class Inspection:
             if self._held_out:
                 with board.guard(f"Scoring held-out pairs with {name}"):
                     margins = reward.signal.score(self._fitting(reward), reward.readout).value.values
-                    found = {
-                        "accuracy": (margins > 0).mean(),
-                        "margin": margins.mean(),
-                        "pairs": len(margins),
-                    }
-                    board.measure(step, name, **_shown("held_out", found))
+                    scalars = {"held_out/accuracy": (margins > 0).mean(), "held_out/margin": margins.mean()}
+                    board.measure(step, name, scalars=scalars | {"held_out/pairs": len(margins)})
             if instruments := self._chosen[name]:
                 with board.guard(f"Running instruments on {name}"):
                     for result in run_all(instruments, reward.signal, self._fitting(reward), reward.readout):
                         board.measure(step, name, **_shown(result.observable, result.value))
 
     def _fitting(self, reward: SignalReward) -> list[Pair]:
-        return [
-            pair for pair in self._view if not any(excess_tokens(reward.signal, reward.readout, pair.sides))
-        ]
+        signal, readout = reward.signal, reward.readout
+        return [pair for pair in self._view if not any(excess_tokens(signal, readout, pair.sides))]
 
 
 def _shown(title: str, value: Any) -> dict[str, Any]:

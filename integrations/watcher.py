@@ -199,10 +199,12 @@ class Watcher:
             return
         self.board = self._new_board(self.output_dir)
         for name, reward in self.rewards.items():
-            options = self._options | {"readout": reward.readout, "weight": self._weights[name]}
+            options = dict(self._options, readout=reward.readout)
             if self.trained or (reward.repeats.functions and not self._prove_functions):
                 options["budget"] = 0
-            self.board.watch(name, reward.repeats.signal, gate=reward.report, **options)
+            self.board.watch(
+                name, reward.repeats.signal, weight=self._weights[name], gate=reward.report, **options
+            )
         if self.trained and not self.rewards:
             self.board.watch(self.trained, **self._options)
         with self._unnoticed():
