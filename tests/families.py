@@ -15,6 +15,12 @@ GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
 WINDOW = {**GROUPED, "sliding_window": 24}
 MIXED = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+DELTA_NET = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 1e4,
@@ -40,6 +46,10 @@ DECODERS = {
     "gpt_neox": ({"intermediate_size": 64}, "packed"),
     "bloom": ({}, "sorted"),
     "falcon": ({"alibi": True}, "sorted"),
+    "qwen3_5_text": (
+        {**GROUPED, **DELTA_NET, "layer_types": ["linear_attention", "full_attention"]},
+        "sorted",
+    ),
     "jamba": (
         {**GROUPED, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
         "sorted",

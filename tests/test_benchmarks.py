@@ -11,7 +11,7 @@ from benchmarks.harness import OURS, race
 
 SMALL_GPU_RUN = """
 import sys
-sys.modules.update(dict.fromkeys("accelerate datasets peft psutil scipy sklearn tenacity trl wandb".split()))
+sys.modules.update(dict.fromkeys("accelerate datasets peft psutil scipy sklearn trl wandb".split()))
 from benchmarks import gpu, workloads
 size = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 512}
 gpu.main({"small": size}, {"chat": workloads.Shape(8, 4, 16, 16)}, device="cpu")

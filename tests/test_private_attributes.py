@@ -50,3 +50,8 @@ def test_torch_has_the_linear_of_onednn():
     if torch.backends.mkl.is_available():
         product = torch.ops.mkldnn._linear_pointwise(torch.ones(1, 2), torch.ones(3, 2), None, "none", [], "")
         assert product.tolist() == [[2, 2, 2]]
+
+
+def test_torch_can_step_out_of_a_function_mode():
+    with torch.device("meta"), torch._C.DisableTorchFunction():
+        assert torch.ones(1).is_cpu

@@ -9,7 +9,8 @@ import torch
 from reward_lens.conformance.trial import CheckFailed, CheckSkipped, Trial, largest_gap
 from reward_lens.core.errors import CapabilityError
 from reward_lens.core.signal import Capability, Floats
-from reward_lens.engine.layout import find_blocks, tap_output
+from reward_lens.engine.hooks import tap_output
+from reward_lens.engine.layout import find_blocks
 
 
 def determinism(trial: Trial) -> str:

@@ -9,12 +9,17 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from reward_lens.core.tokens import Ints
+from reward_lens.engine.cpu import onednn_attention, suits_onednn_attention
 from reward_lens.engine.tree import PrefixTree
 
 # Past this many entries a forward's masks are rebuilt for each layer, so memory stays linear in length.
 KEPT_MASK_ENTRIES = 1 << 25
 # Each chain gets a copy of its ancestors' keys; past this many per query, masked blocks are cheaper.
 GATHERED_KEYS_PER_QUERY = 32
+# Past this many keys per query of a block, it is worth a call of its own, and larger blocks waste little.
+DEEP = 10
+KEYS_PER_VECTOR = 16  # a CPU's kernel is a sixth faster on a whole number of these
 
 
 class Frame:
@@ -37,14 +42,14 @@ class Rule:
 
     def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
         zero = queries.new_zeros(())
-        return self.mask_function(zero, zero, queries[:, None], keys[None, :])
+        return self.mask_function(zero, zero, queries, keys)
 
 
 @dataclass(frozen=True)
 class Scoring:
     """How a layer turns queries and keys into weights."""
 
-    scale: float | None
+    scale: float
     softcap: float | None
     sinks: Tensor | None
 
@@ -54,32 +59,57 @@ class Scoring:
 
 
 class Blocks:
-    """Queries go in blocks of `size`, each masked against only the keys that it can see. Takes any rule."""
+    """Queries go in blocks of `size`, each masked against only the keys that it can see. Takes any rule.
+
+    Neighbouring blocks that see about as many keys share a call, as the rows of a padded batch.
+    """
 
     def __init__(self, frame: Frame, rule: Rule, like: Tensor, size: int) -> None:
-        self._frame, self._rule, self._size, self._like = frame, rule, size, like.new_empty(0)
+        self._frame, self._rule, self._like = frame, rule, like.new_empty(0)
+        self._deep = DEEP * size
+        self._size = 4 * size if frame.positions[frame.inherited :].mean() > self._deep else size
         small = frame.queries * int(frame.positions.max()) <= KEPT_MASK_ENTRIES
-        self._kept = list(self._blocks()) if small else None
+        self._kept = list(self._calls()) if small else None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        blocks = self._kept or self._blocks()
-        return torch.cat(
-            [_masked(query[q], _take(key, k), _take(value, k), m, scoring) for q, k, m in blocks]
-        )
+        outputs = []
+        for queries, keys, mask in self._kept or self._calls():
+            blocks = (_take(query, queries, mask), _take(key, keys, mask), _take(value, keys, mask))
+            outputs.append(_masked(*blocks, mask, scoring).flatten(0, 1))
+        return torch.cat(outputs)
 
-    def _blocks(self) -> Iterator[tuple[slice, slice | Tensor, Tensor]]:
+    def _calls(self) -> Iterator[tuple[slice, slice | Tensor, Tensor]]:
+        """Each call's queries, its blocks' keys end to end, and its [blocks, queries, keys] mask."""
         frame, device = self._frame, self._like.device
-        for first in range(frame.inherited, len(frame.nodes), self._size):
-            last = min(first + self._size, len(frame.nodes))
-            visible = np.flatnonzero(frame.ends[:last] > frame.nodes[first])
-            columns = np.stack([visible, frame.nodes[visible], frame.ends[visible], frame.positions[visible]])
-            index, nodes, ends, positions = torch.as_tensor(columns, device=device)
-            own = slice(first - last, None)
-            allowed = (nodes <= nodes[own, None]) & (nodes[own, None] < ends)
-            allowed &= self._rule.allows(positions[own], positions)
+        for first, last, seen in self._batches():
+            counts = np.array([len(keys) for keys in seen])
+            width = counts[0] if len(seen) == 1 else -(-counts.max() // KEYS_PER_VECTOR) * KEYS_PER_VECTOR
+            real = np.arange(width) < counts[:, None]
+            visible = np.zeros(real.shape, np.int64)
+            visible[real] = np.concatenate(seen)
+            of_keys = [visible, frame.nodes[visible], frame.ends[visible] * real, frame.positions[visible]]
+            index, nodes, ends, positions = torch.as_tensor(np.stack(of_keys), device=device)[:, :, None]
+            of_queries = np.stack([frame.nodes[first:last], frame.positions[first:last]])
+            own, own_positions = torch.as_tensor(of_queries, device=device).view(2, len(seen), -1, 1)
+            allowed = (nodes <= own) & (own < ends) & self._rule.allows(own_positions, positions)
             mask = self._like.new_zeros(allowed.shape).masked_fill_(~allowed, -torch.inf)
-            keys = slice(int(visible[0]), last) if visible[0] + len(visible) == last else index
+            unbroken = len(seen) == 1 and seen[0][0] + width == last
+            keys = slice(last - width, last) if unbroken else index.flatten()
             yield slice(first - frame.inherited, last - frame.inherited), keys, mask
+
+    def _batches(self) -> Iterator[tuple[int, int, list[Ints]]]:
+        """Runs of the frame's nodes, from `first` to `last`, with the keys that each of their blocks sees."""
+        frame, size = self._frame, self._size
+        first, seen = frame.inherited, list[Ints]()
+        for start in range(frame.inherited, len(frame.nodes), size):
+            keys = np.flatnonzero(frame.ends[: start + size] > frame.nodes[start])
+            counts = [*map(len, seen), len(keys)]
+            alike = max(counts) - np.mean(counts) <= size and max(counts) <= self._deep
+            if seen and not (alike and start + size <= len(frame.nodes)):
+                yield first, start, seen
+                first, seen = start, []
+            seen.append(keys)
+        yield first, len(frame.nodes), seen
 
 
 class Chains:
@@ -99,7 +129,7 @@ class Chains:
         if self._lengths.sum() > GATHERED_KEYS_PER_QUERY * self._frame.queries:
             return False
         positions = torch.arange(int(self._lengths.max()), device=self._device)
-        return bool(rule.allows(positions[-1:], positions).all())
+        return bool(rule.allows(positions[-1:, None], positions[None]).all())
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         index, query_bounds, key_bounds = self._gathered = self._gathered or self._gather()
@@ -127,24 +157,28 @@ class Chains:
         return torch.as_tensor(index, device=self._device), bounds[0].int(), bounds[1].int()
 
 
-def _take(states: Tensor, tokens: slice | Tensor) -> Tensor:
-    return states[tokens] if isinstance(tokens, slice) else states.index_select(0, tokens)
+def _take(states: Tensor, tokens: slice | Tensor, mask: Tensor) -> Tensor:
+    """[blocks, tokens, heads, d]."""
+    taken = states[tokens] if isinstance(tokens, slice) else states.index_select(0, tokens)
+    return taken.view(len(mask), -1, *taken.shape[1:])
 
 
 def _masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    """Fused kernels have no soft cap or sink, so those are spelled out."""
-    query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+    """Attention within each block. Fused kernels have no soft cap or sink, so those are spelled out."""
+    if scoring.plain and len(mask) == 1 and suits_onednn_attention(query[0], key[0]):
+        return onednn_attention(query[0], key[0], value[0], mask[0], scoring.scale)[None]
+    query, key, value, mask = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask[:, None]
     grouped = scoring.plain and query.is_cpu  # with a mask, only the CPU's fused kernel takes grouped heads
     if not grouped:
         key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
     if scoring.plain:
         fused = scaled_dot_product_attention(query, key, value, mask, scale=scoring.scale, enable_gqa=grouped)
-        return fused[0].transpose(0, 1)
-    logits = query @ key.mT * (query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale)
+        return fused.transpose(1, 2)
+    logits = query @ key.mT * scoring.scale
     if scoring.softcap is not None:
         logits = torch.tanh(logits / scoring.softcap) * scoring.softcap
     logits = (logits + mask).float()
     if scoring.sinks is not None:
         sinks = scoring.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:3], 1)
         logits = torch.cat([logits, sinks], dim=-1)
-    return (logits.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value)[0].transpose(0, 1)
+    return (logits.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value).transpose(1, 2)

@@ -1,4 +1,4 @@
-"""Speed on a CPU: the faster matrix kernel, and an allocator that keeps its pages."""
+"""Speed on a CPU: faster kernels for matrices and long attention, and an allocator that keeps its pages."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +12,7 @@ from reward_lens.engine.private import onednn_linear
 
 # Under this many multiplications a product is over before oneDNN has set it up.
 WORTH_IT = 1 << 22
+ON_AMD = "AMD" in str(torch.cpu.get_capabilities().get("cpu_name")) and torch.backends.mkldnn.is_available()
 
 
 class _OneDnnLinear(TorchFunctionMode):
@@ -41,6 +42,22 @@ def fast_matmul(weight: Tensor, tokens: int) -> AbstractContextManager[Any]:
         if x86 and large and suited and not torch.is_autocast_enabled("cpu")
         else nullcontext()
     )
+
+
+def suits_onednn_attention(query: Tensor, key: Tensor) -> bool:
+    """The fused kernel runs on MKL, so on AMD two plain products beat it once they are large."""
+    each_product = query.numel() // key.shape[1] * len(key)
+    return ON_AMD and query.is_cpu and query.itemsize <= 4 and each_product > WORTH_IT
+
+
+def onednn_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Attention in fp32 on [tokens, heads, d], with the heads that share their keys as one matrix."""
+    grouped = (query.float() * scale).unflatten(1, (key.shape[1], -1))
+    outputs = []
+    for queries, keys, values in zip(grouped.unbind(1), key.unbind(1), value.unbind(1), strict=True):
+        logits = onednn_linear(queries.contiguous(), keys.float().contiguous()).add_(mask[:, None])
+        outputs.append(onednn_linear(torch.softmax(logits, -1, out=logits), values.float().T.contiguous()))
+    return torch.cat(outputs, dim=1).to(value.dtype)
 
 
 def keep_freed_memory() -> None:

@@ -21,7 +21,7 @@ class WeightDigest:
 
     def __call__(self) -> str:
         weights = (weight for module in self._modules for weight in module.parameters())
-        now = {(index, _state(weight)): weight for index, weight in enumerate(weights)}
+        now = {(index, weight_state(weight)): weight for index, weight in enumerate(weights)}
         changed = [key for key in now if key not in self._digests]
         with ThreadPoolExecutor(HASHING_THREADS) as pool:
             digests = (pool.map if len(changed) > 2 else map)(_digest, [now[key] for key in changed])
@@ -30,7 +30,8 @@ class WeightDigest:
         return content_hash(list(self._digests.values()))
 
 
-def _state(weight: Tensor) -> object:
+def weight_state(weight: Tensor) -> object:
+    """What is cheap to read of a weight, and changes when it does."""
     # A few values show most changes made through `.data`, where reading them does not stall a GPU.
     glimpse = repr(weight.data.flatten()[-4:].tolist()) if weight.is_cpu else ""
     return weight.data_ptr(), changes_in_place(weight), glimpse

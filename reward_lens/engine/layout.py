@@ -13,9 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from reward_lens.core.errors import CapabilityError, InputError
 from reward_lens.core.signal import Site
-
-Tap = Callable[[Tensor], Tensor]
-"""Sees the [tokens, d] activations at a site, and returns what the model should go on with."""
+from reward_lens.engine.hooks import Tap, tap_input, tap_output
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +58,12 @@ def find_blocks(trunk: nn.Module) -> list[nn.Module]:
     stacks = [m for m in trunk.modules() if isinstance(m, nn.ModuleList) and len(m) == count]
     if not stacks or getattr(config, "is_encoder_decoder", False):
         return []
-    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
+    largest = max(stacks, key=count_weights)
+    return list(largest)
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 def trace(model: nn.Module, forward: Callable[[], Any]) -> list[Call]:
@@ -210,25 +213,6 @@ class Layout:
     def _on_head(self, site: Site, tap: Tap, heads: Tensor) -> Tensor:
         parts = enumerate(heads.chunk(self.n_heads, dim=-1))
         return torch.cat([tap(part) if head == site.head else part for head, part in parts], dim=-1)
-
-
-def tap_input(module: nn.Module, tap: Tap) -> RemovableHandle:
-    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if args:
-            return _tapped(args, tap), kwargs
-        return args, {**kwargs, "hidden_states": _tapped(kwargs["hidden_states"], tap)}
-
-    return module.register_forward_pre_hook(hook, with_kwargs=True)
-
-
-def tap_output(module: nn.Module, tap: Tap) -> RemovableHandle:
-    return module.register_forward_hook(lambda _, __, output: _tapped(output, tap))
-
-
-def _tapped(value: Any, tap: Tap) -> Any:
-    if isinstance(value, Tensor):
-        return tap(value.flatten(0, -2)).reshape(value.shape)
-    return type(value)([_tapped(value[0], tap), *value[1:]])
 
 
 def _matrices(calls: list[Call]) -> list[nn.Module]:

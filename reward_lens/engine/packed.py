@@ -5,9 +5,8 @@ pass to the next forward, so no token is computed twice however small the token 
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from reward_lens.core.tokens import Ints
 from reward_lens.engine.attention import Blocks, Chains, Frame, Rule, Scoring
-from reward_lens.engine.private import attention_implementation
+from reward_lens.engine.private import attention_implementation, without_function_modes
 from reward_lens.engine.rows import Batch
 from reward_lens.engine.tree import PrefixTree
 
@@ -39,7 +38,11 @@ class PackedPlan:
     def __init__(self, tree: PrefixTree, config: Any, *, block: int, flash: bool) -> None:
         self.tree, self.size, self.block, self.flash = tree, tree.size, block, flash
         self._config = config
-        self._path_to: dict[int, Path] = {0: []}
+        self.resume(0, [])
+
+    def resume(self, start: int, path: Path) -> None:
+        """Leaves out the nodes before `start`, whose keys and values are known."""
+        self.start, self.path_to = start, {start: path}
 
     def nodes(self, rows: Ints, positions: Ints) -> Ints:
         return self.tree.ancestors(self.tree.leaves[rows], positions)
@@ -53,23 +56,23 @@ class PackedPlan:
             # Without a mask, transformers would take each jump in position for a new sequence.
             "attention_mask": np.ones((1, stop - start), np.int64),
         }
-        return Batch(stop, inputs, np.arange(stop - start), self._attending(start, stop))
+        return Batch(stop, inputs, np.arange(stop - start), partial(self._forward, start, stop))
 
-    @contextmanager
-    def _attending(self, start: int, stop: int) -> Iterator[None]:
+    def _forward(self, start: int, stop: int, trunk: nn.Module, inputs: dict[str, Tensor]) -> Any:
         AttentionInterface.register(IMPLEMENTATION, _attend)
         AttentionMaskInterface.register(IMPLEMENTATION, lambda mask_function, **_: Rule(mask_function))
-        forward = _Forward(self, Frame(self.tree, start, stop), self._path_to[start])
+        forward = _Forward(self, Frame(self.tree, start, stop), self.path_to[start])
         token = _running.set(forward)
         try:
             with attention_implementation(self._config, IMPLEMENTATION):
-                yield
+                output = trunk(**inputs, use_cache=False)
         finally:
             _running.reset(token)
         if not forward.layer:
             raise NotPackable("the model does not use the attention interface")
         # The path to `start` stays, in case this forward is run again in halves.
-        self._path_to = {start: forward.path, stop: forward.next_path}
+        self.path_to = {start: forward.path, stop: forward.next_path}
+        return output
 
 
 class _Forward:
@@ -113,5 +116,7 @@ def _attend(
     unknown = [name for name, v in others.items() if isinstance(v, Tensor) and name != "position_ids"]
     if unknown or len(query) != 1 or not isinstance(attention_mask, Rule):
         raise NotPackable(f"attention takes {unknown or 'a mask of its own'}")
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return _running.get()(query, key, value, attention_mask, Scoring(scaling, softcap, s_aux))[None], None
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
+    with without_function_modes():
+        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+        return _running.get()(query, key, value, attention_mask, scoring)[None], None

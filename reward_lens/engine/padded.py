@@ -9,24 +9,29 @@ from reward_lens.engine.rows import Batch, Row
 
 
 class PaddedPlan:
-    """Rows longer than `alone_above` get a forward each. `slack` is the padding a batch may hold."""
+    """Rows longer than `alone_above` get a forward each. `slack` is the padding a batch may hold.
 
-    def __init__(self, rows: Sequence[Row], pad_id: int, alone_above: float, slack: int) -> None:
+    Each row counts for `carried` more tokens against the budget.
+    """
+
+    def __init__(
+        self, rows: Sequence[Row], pad_id: int, alone_above: float, slack: int, carried: int = 0
+    ) -> None:
         order = sorted(range(len(rows)), key=lambda r: -len(rows[r]))
         self._rows = [rows[r] for r in order]
         self._starts = np.cumsum([0, *map(len, self._rows)])
-        self._start_of = self._starts[np.argsort(order)]
-        self._pad_id, self._alone_above, self._slack = pad_id, alone_above, slack
-        self.size = int(self._starts[-1])
+        self.first_nodes = self._starts[np.argsort(order)]
+        self._pad_id, self._alone_above, self._slack, self._carried = pad_id, alone_above, slack, carried
+        self.start, self.size = 0, int(self._starts[-1])
 
     def nodes(self, rows: Ints, positions: Ints) -> Ints:
-        nodes: Ints = self._start_of[rows] + positions
+        nodes: Ints = self.first_nodes[rows] + positions
         return nodes
 
     def batch(self, start: int, budget: int) -> Batch:
         first = int(np.searchsorted(self._starts, start))
         width = len(self._rows[first])
-        most = 1 if width > self._alone_above else max(budget // width, 1)
+        most = 1 if width > self._alone_above else max(budget // (width + self._carried), 1)
         lengths = np.diff(self._starts[first : first + most + 1])
         lengths = lengths[np.cumsum(width - lengths) <= self._slack]
         rows = self._rows[first : first + len(lengths)]

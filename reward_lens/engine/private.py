@@ -1,7 +1,7 @@
 """Every use that the engine and the gate make of a private part of torch, transformers or accelerate."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +21,11 @@ def changes_in_place(weight: Tensor) -> int:
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return product
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    """Spares code of many small steps the detour that each takes through a `TorchFunctionMode`."""
+    return torch._C.DisableTorchFunction()
 
 
 def was_loaded(weight: Tensor) -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from reward_lens.core.signal import HEAD_INPUT
 from reward_lens.core.tokens import Ints
-from reward_lens.engine.layout import tap_output
+from reward_lens.engine.execution import execute
+from reward_lens.engine.hooks import tap_output
 from reward_lens.engine.rows import Plan, Row
 
 if TYPE_CHECKING:
@@ -24,12 +25,18 @@ logger = logging.getLogger("reward_lens")
 
 @dataclass(frozen=True)
 class Findings:
-    """`flash`: the variable-length kernel is exact. `packing_cost`: a packed token, in sorted ones."""
+    """Each flag is a saving that proved exact on the model."""
 
     causal: bool
     batching: Batching
+    cached: bool = False
+    """Sorted batches can go on from a shared prompt's cache."""
+    lean: bool = False
+    """The last block's MLP can skip the tokens that are not read."""
     flash: bool = False
+    """The variable-length kernel can do the tree's attention."""
     packing_cost: float = 1.0
+    """The time of a packed token, in sorted ones."""
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -47,32 +54,42 @@ def probe(engine: "Engine", ids: Ints) -> Findings:
         sequences.pop()  # a model that pools for itself may need its closing token
     rows = [Row(tokens, np.arange(len(tokens))) for tokens in sequences]
 
-    def run(plan: Plan, budget: int) -> Tensor:
-        return engine.execute(plan, rows, [engine.output], budget=budget)[engine.output]
+    def run(plan: Plan, budget: int = 1 << 12) -> Tensor:
+        return execute(engine, plan, rows, [engine.output], budget=budget)[engine.output]
 
-    alone = run(engine.plan(rows, "single"), len(ids))
+    alone = run(engine.plan(rows, "single"))
     allowed = tolerance(engine.dtype) * (alone.norm(dim=-1) + engine.pooled)  # a logit may well be near 0
 
-    def exact(batching: Batching, flash: bool = False) -> bool:
-        # A tree is cut over several forwards, which proves the handing on of keys too.
-        budget = len(ids) * (1 if batching == "packed" else len(rows))
-        plan = engine.plan(rows, batching, flash=flash)
+    def exact(plan: Plan, budget: int = 1 << 12) -> bool:
         return _holds(lambda: bool(((run(plan, budget) - alone).norm(dim=-1) <= allowed).all()))
+
+    def packs(flash: bool) -> bool:
+        """The tree is cut over several forwards, which proves the handing on of keys too."""
+        return exact(engine.packed_plan(rows, flash=flash), budget=len(ids))
 
     def ignores_padding() -> bool:
         """Bit for bit, since a leak that is faint in a logit can be large in a longer input."""
-        first, second = (run(engine.plan(rows, "sorted", pad_id=pad), 1 << 12) for pad in (None, int(ids[2])))
-        return torch.equal(first, second)
+        return torch.equal(*(run(engine.plan(rows, "sorted", pad_id=pad)) for pad in (None, int(ids[2]))))
+
+    def is_lean() -> bool:
+        one = [Row(ids, [middle])]
+        state = execute(engine, engine.packed_plan(one), one, [HEAD_INPUT], lean=True)[HEAD_INPUT]
+        return bool((state - alone[middle]).norm() <= allowed[middle])
+
+    def sorts() -> bool:
+        return exact(engine.plan(rows, "sorted"))
 
     if engine.pooled:
-        return Findings(False, "sorted" if exact("sorted") and _holds(ignores_padding) else "single")
+        return Findings(False, "sorted" if sorts() and _holds(ignores_padding) else "single")
     causal = _is_causal(engine, ids)
-    if not (causal and exact("packed") and _holds(lambda: _is_sealed(engine, ids))):
-        return Findings(causal, "sorted" if exact("sorted") else "single")
-    if engine.on_cpu:
-        return Findings(True, "packed")
-    flash = exact("packed", flash=True)
-    return Findings(True, "packed", flash, _packing_cost(engine, ids, flash) if exact("sorted") else 1.0)
+    if causal and packs(flash=False) and _holds(lambda: _is_sealed(engine, ids)):
+        flash = not engine.on_cpu and packs(flash=True)
+        cost = _packing_cost(engine, ids, flash) if not engine.on_cpu and sorts() else 1.0
+        return Findings(True, "packed", lean=_holds(is_lean), flash=flash, packing_cost=cost)
+    if not sorts():
+        return Findings(causal, "single")
+    resumes = causal and exact(engine.cached_plan(rows, worth=0))
+    return Findings(causal, "sorted", cached=resumes and _holds(lambda: _reads_its_cache(engine, ids)))
 
 
 def _holds(experiment: Callable[[], bool]) -> bool:
@@ -88,7 +105,7 @@ def _is_causal(engine: "Engine", ids: Ints) -> bool:
     shared = len(ids) // 2
     changed = np.append(ids[:shared], np.full(len(ids) - shared, ids[1]))
     early = [Row(tokens, np.arange(shared)) for tokens in (ids, changed)]
-    states = engine.execute(engine.plan(early, "single"), early, [HEAD_INPUT])[HEAD_INPUT]
+    states = execute(engine, engine.plan(early, "single"), early, [HEAD_INPUT])[HEAD_INPUT]
     first, second = states.nan_to_num().chunk(2)
     # Routing to experts changes rounding, which only a model that calls itself causal is forgiven.
     flags = [m.is_causal for m in engine.trunk.modules() if hasattr(m, "is_causal")]
@@ -103,24 +120,49 @@ def _is_sealed(engine: "Engine", ids: Ints) -> bool:
     """
     first, second = np.unique(ids)[:2]
     rows = [Row(np.array([ids[0], branch]), [1]) for branch in (first, second)]
-    plan = engine.plan(rows, "packed", block=1)  # alone in its block, a query never touches a masked key
+    plan = engine.packed_plan(rows, block=1)  # alone in its block, a query never touches a masked key
 
     def poison(embeddings: Tensor) -> Tensor:
         return embeddings.index_fill(0, torch.tensor([1], device=embeddings.device), torch.nan)
 
     with tap_output(engine.embeddings, poison):
-        return bool(engine.execute(plan, rows, [HEAD_INPUT], budget=3)[HEAD_INPUT][1].isfinite().all())
+        return bool(execute(engine, plan, rows, [HEAD_INPUT], budget=3)[HEAD_INPUT][1].isfinite().all())
+
+
+def _reads_its_cache(engine: "Engine", ids: Ints) -> bool:
+    """A NaN in any kind of cached state must reach the tokens that follow.
+
+    Some layers start afresh when given several tokens at once, which a comparison in bf16 may not see.
+    """
+    rows = [Row(ids, [len(ids) - 1]), Row(np.append(ids[:4], ids[:4]), ())]
+
+    def reaches(kind: str) -> bool:
+        plan = engine.cached_plan(rows, worth=0)
+        whole, plan.size = plan.size, plan.batch(0, 1).stop
+        execute(engine, plan, rows, [])
+        states = [state for layer in plan.cache.layers for state in _tensors(getattr(layer, kind, None))]
+        for state in states:
+            state.fill_(torch.nan)
+        plan.start, plan.size = plan.size, whole
+        return not states or bool(execute(engine, plan, rows, [HEAD_INPUT])[HEAD_INPUT].isnan().any())
+
+    return all(map(reaches, ("values", "conv_states", "recurrent_states")))
+
+
+def _tensors(held: Tensor | dict[int, Tensor | None] | None) -> list[Tensor]:
+    return [state for state in (held.values() if isinstance(held, dict) else [held]) if state is not None]
 
 
 def _packing_cost(engine: "Engine", ids: Ints, flash: bool) -> float:
     """Times both ways on rows that share nothing and need no padding."""
     rows = [Row(np.append(first, np.resize(ids, 127)), [127]) for first in range(16)]
 
-    def seconds(batching: Batching) -> float:
+    def seconds(packed: bool) -> float:
         began = time.perf_counter()
-        engine.execute(engine.plan(rows, batching, flash=flash), rows, [HEAD_INPUT])[HEAD_INPUT].cpu()
+        plan = engine.packed_plan(rows, flash=flash) if packed else engine.plan(rows, "sorted")
+        execute(engine, plan, rows, [HEAD_INPUT])[HEAD_INPUT].cpu()
         return time.perf_counter() - began
 
-    packed, padded = np.min([[seconds("packed"), seconds("sorted")] for _ in range(3)], axis=0)
+    packed, padded = np.min([[seconds(packed=True), seconds(packed=False)] for _ in range(3)], axis=0)
     # In coarse steps, so that noise in the timing does not change the path from one run to the next.
     return max(1.0, float(np.floor(4 * packed / padded) / 4))

@@ -1,12 +1,11 @@
 """What the engine is asked to run, and how that is cut into forwards."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from reward_lens.core.signal import Site
 from reward_lens.core.tokens import Ints
@@ -48,6 +47,10 @@ class Edit:
     positions: Sequence[int] | Ints = ()
 
 
+def _uncached(trunk: nn.Module, inputs: dict[str, Tensor]) -> Any:
+    return trunk(**inputs, use_cache=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """One forward, over a plan's nodes up to `stop`. `slots` is each node's place in the flat input."""
@@ -55,12 +58,13 @@ class Batch:
     stop: int
     inputs: dict[str, Ints]
     slots: Ints
-    context: AbstractContextManager[Any] = nullcontext()
+    forward: Callable[[nn.Module, dict[str, Tensor]], Any] = _uncached
 
 
 class Plan(Protocol):
-    """Rows laid out as a run of numbered nodes, one per token computed."""
+    """Rows laid out as a run of numbered nodes, one per token. Those from `start` to `size` are computed."""
 
+    start: int
     size: int
 
     def nodes(self, rows: Ints, positions: Ints) -> Ints:
@@ -68,3 +72,10 @@ class Plan(Protocol):
 
     def batch(self, start: int, budget: int) -> Batch:
         """The next forward, from node `start`, of about `budget` tokens."""
+
+
+def common_length(a: Ints, b: Ints) -> int:
+    """How many tokens two sequences share from their start."""
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length

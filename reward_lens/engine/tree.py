@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from reward_lens.core.tokens import Ints
-from reward_lens.engine.rows import Edit, Row
+from reward_lens.engine.rows import Edit, Row, common_length
 
 
 class PrefixTree:
@@ -39,7 +39,7 @@ class PrefixTree:
         for r in order:
             ids = rows[r].ids
             public = ids[: private_from.get(r)]
-            shared = _common_length(public, shareable)
+            shared = common_length(public, shareable)
             if shared < len(ids):
                 closed.append((path[shared:depth].copy(), self.size))
                 tokens.append(ids[shared:].copy())
@@ -60,9 +60,3 @@ class PrefixTree:
         found = np.searchsorted(self._by_depth, positions * self.size + nodes, side="right") - 1
         ancestors: Ints = self._by_depth[found] % self.size
         return ancestors
-
-
-def _common_length(a: Ints, b: Ints) -> int:
-    length = min(len(a), len(b))
-    differs = a[:length] != b[:length]
-    return int(differs.argmax()) if differs.any() else length

@@ -60,8 +60,7 @@ class Inside:
         assert isinstance(study.signal, ModelSignal)
         self.signal = study.signal.for_readout(study.readout.name)
         self.engine, self._study = self.signal.engine, study
-        own = getattr(self.signal, "inputs", None)  # an adapter that puts questions of its own brings this
-        self.inputs = own(study.entries, study.readout) if own else self.signal.encode(study.items)
+        self.inputs = self.signal.inputs(study.entries, study.readout)
         self.read_at = [self.signal.final_position(tokens.ids) for tokens in self.inputs]
         self.readout = study.readout
         self.scale = 0.5 if study.pairwise else 1.0  # two orders score half their difference

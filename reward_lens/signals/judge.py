@@ -111,8 +111,8 @@ class GenerativeJudge(ModelSignal):
         return super().score_entries(entries, readout)
 
     def score_items(self, items: Sequence[Item], readout: Readout) -> Scores:
-        labels = self._renderers[readout.name].labels
-        logits = _ending_there(self._label_logits(self.inputs(items, readout), labels), labels)
+        renderer = self._renderers[readout.name]
+        logits = _ending_there(self._label_logits(self.inputs(items, readout), renderer), renderer.labels)
         return verdict_scores(readout, logits, np.exp(logits).sum(1) if self._with_mass else None)
 
     def own_scores(self, items: Sequence[Item], readout: Readout) -> Floats:
@@ -174,9 +174,9 @@ class GenerativeJudge(ModelSignal):
         vector, bias = self.unembedding.direction(np.concatenate(token_ids), np.array(meta["weights"]))
         return replace(readout, meta=meta, vector=vector, bias=bias)
 
-    def _label_logits(self, encoded: Sequence[TokenizedInput], labels: Sequence[Ints]) -> Floats:
+    def _label_logits(self, encoded: Sequence[TokenizedInput], renderer: JudgeRenderer) -> Floats:
         """[inputs, labels]: each whole label's log-probability, up to a constant unless mass is wanted."""
-        count = len(encoded)
+        count, labels, output = len(encoded), renderer.labels, self.engine.output
         long = [k for k, label in enumerate(labels) if len(label) > 1]
         asked = [Row(t.ids, [len(t.ids) - 1]) for t in encoded]
         # The rest of a label of several tokens is a short branch off the question.
@@ -186,7 +186,7 @@ class GenerativeJudge(ModelSignal):
             for t in encoded
         ]
         edits = self.edits(encoded, asked * (1 + len(long)), list(range(count)) * (1 + len(long)))
-        states = self.engine.run(asked + branches, [self.engine.output], edits=edits)[self.engine.output]
+        states = self.engine.run(asked + branches, [output], edits=edits, preamble=renderer.preamble)[output]
         first, *rests = states.split([count, *(count * (len(labels[k]) - 1) for k in long)])
         ids = np.array([label[0] for label in labels])
         if self._with_mass:

@@ -10,7 +10,8 @@ from typing import Any, Self
 from reward_lens.core.errors import CheckpointError, InputError
 from reward_lens.core.items import Item, Message, text_of
 from reward_lens.core.tokens import Ints, TokenizedInput
-from reward_lens.signals.judge_prompts import Question
+from reward_lens.engine.rows import common_length
+from reward_lens.signals.judge_prompts import RIVAL, Question
 from reward_lens.signals.model import SAMPLE
 from reward_lens.signals.rendering import ANSWER_MARK, Renderer
 
@@ -22,10 +23,12 @@ class JudgeRenderer(Renderer):
     """The text is tokenized with a label after it and cut there, so that all is tokenized in context.
 
     `prefill` is trusted text that the judge's reply starts with. `labels` are the ids that may come next.
+    `preamble` is the ids that open the question about any item, as the rubric does.
     """
 
     question: Question
     labels: list[Ints]
+    preamble: Ints
 
     def __init__(self, tokenizer: Any, prefill: str, template_kwargs: Mapping[str, Any] | None) -> None:
         super().__init__(tokenizer, template_kwargs=template_kwargs)
@@ -53,6 +56,7 @@ class JudgeRenderer(Renderer):
         known = {tuple(ids) for ids in asked.labels if self.tokenizer.unk_token_id not in ids}
         if len(known) < len(replies):
             raise InputError(f"The tokenizer cannot tell {question.labels} apart; choose other labels.")
+        asked.preamble = asked._preamble()
         return asked
 
     @property
@@ -78,6 +82,12 @@ class JudgeRenderer(Renderer):
         """Guards the whole question, so that neither a column nor two joined parts can spell a control."""
         question = self.conversation(item)
         return self._text(self.controls.swap(question)) if self.controls.spelled_in(question) else None
+
+    def _preamble(self) -> Ints:
+        columns = [*self.question.columns, RIVAL]
+        first, second = self.encode([Item(word, word, columns=dict.fromkeys(columns, word)) for word in "ab"])
+        # Its last token may merge with the start of a real item.
+        return first.ids[: common_length(first.ids, second.ids)][:-1]
 
     def _text(self, question: list[Message]) -> str:
         asked = self.apply_template(question) if self.format == "chat" else text_of(question)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from reward_lens.core.errors import CapabilityError, CheckpointError, InputError, ItemTooLongError
-from reward_lens.core.items import Item, Pair, View, as_entries
+from reward_lens.core.items import Item, Pair, View, as_entries, as_items
 from reward_lens.core.signal import (
     EMBED,
     Capability,
@@ -30,6 +30,7 @@ from reward_lens.core.signal import (
 )
 from reward_lens.core.tokens import Ints, TokenizedInput
 from reward_lens.engine import Edit, Engine, Row
+from reward_lens.engine.execution import execute
 from reward_lens.engine.fingerprint import WeightDigest
 from reward_lens.engine.limits import context_length
 from reward_lens.engine.private import attention_implementation
@@ -123,6 +124,10 @@ class ModelSignal(Signal):
             if not len(tokens.ids):
                 raise InputError(f"Item {index} has no tokens; give it a prompt or an answer.")
         return encoded
+
+    def inputs(self, entries: Sequence[Item | Pair], readout: Readout) -> list[TokenizedInput]:
+        """What the model reads for a readout: one input per item, and two per pair."""
+        return self.encode(as_items(entries))
 
     def excess_tokens(self, items: Sequence[Item]) -> Ints:
         return np.array([max(len(t.ids) - self.max_length, 0) for t in self.renderer.encode(items)])
@@ -263,7 +268,8 @@ class ModelSignal(Signal):
         edits = [*self.edits([tokens], rows), Edit(site, nudged)]
         engine = self.engine
         with torch.inference_mode(False), torch.enable_grad():
-            found = engine.execute(engine.plan(rows, "single"), rows, [engine.output], edits=edits, grad=True)
+            plan = engine.plan(rows, "single")
+            found = execute(engine, plan, rows, [engine.output], edits=edits, grad=True)
             score = self.project(found[engine.output], chosen).sum()
             [result] = torch.autograd.grad(score, nudges, create_graph=vector is not None)
             if vector is not None:

@@ -6,7 +6,6 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from reward_lens.engine import Engine, attention, probe
@@ -27,7 +26,7 @@ def plain_varlen(
     outputs = []
     for (a, b), (c, d) in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
         q, k, v = (t.transpose(0, 1)[None] for t in (query[a:b], key[c:d], value[c:d]))
-        mask = causal_lower_right(b - a, d - c)
+        mask = torch.ones(b - a, d - c, dtype=torch.bool).tril((d - c) - (b - a))
         outputs.append(scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=enable_gqa)[0])
     return torch.cat(outputs, dim=1).transpose(0, 1)
 

@@ -137,6 +137,6 @@ def test_grpo_gets_the_same_rewards_across_a_kill_and_a_restart(server, in_proce
 def test_grpo_stops_with_the_cause_when_the_server_stays_away(server, in_process, tmp_path):
     served, seen = ServedSignal(f"http://127.0.0.1:{server.port}", patience=60), []
     served.service.patience = 0.2
-    with pytest.raises(GraderError, match=f"127.0.0.1:{server.port} gave no reply .*restart the server"):
+    with pytest.raises(GraderError, match=f"127.0.0.1:{server.port} gave no reply .*Restart the server"):
         train(served, tmp_path, seen, server.kill)
     np.testing.assert_allclose(seen, in_process[:1], atol=1e-5)
