@@ -7,7 +7,7 @@ import sys
 import torch
 import transformers
 
-from benchmarks import adapters, instruments, interfaces, scoring, served, training
+from benchmarks import adapters, instruments, interfaces, scaling, scoring, served, start_up, training
 
 SUITES = {
     "scoring": scoring.main,
@@ -16,6 +16,8 @@ SUITES = {
     "training": training.main,
     "instruments": instruments.main,
     "served": served.main,
+    "scaling": scaling.main,
+    "start-up": start_up.main,
     "wide": scoring.wide,
 }
 

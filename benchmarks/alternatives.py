@@ -52,17 +52,30 @@ def sorted_batches(model, tokenizer, items):
 
 
 @torch.inference_mode()
+def continued(model, items, sequences, kept=None):
+    """Each sequence's final states: a prompt runs once, and each answer on a copy of its cache.
+
+    `kept` is the cache of text that comes before all the sequences.
+    """
+
+    def run(ids, cache):
+        output = model.base_model(torch.tensor([ids], device=model.device), cache=cache, use_cache=True)
+        return output[0][0], output.cache
+
+    for _, members in groupby(zip(items, sequences, strict=True), key=lambda pair: pair[0][0]):
+        group = [ids for _, ids in members]
+        if len(group) == 1:
+            yield run(group[0], copy.deepcopy(kept))[0]
+            continue
+        shared = len(commonprefix(group)[: min(map(len, group)) - 1])
+        stem, cache = run(group[0][:shared], copy.deepcopy(kept))
+        for ids in group:
+            yield torch.cat([stem, run(ids[shared:], copy.deepcopy(cache))[0]])
+
+
+@torch.inference_mode()
 def reused_cache(model, tokenizer, items):
-    """Each prompt once, then each of its answers on a copy of its key-value cache."""
-    scores = []
-    for _, group in groupby(items, key=lambda item: item[0]):
-        sequences = token_lists(tokenizer, list(group))
-        shared = len(commonprefix(sequences)[: min(map(len, sequences)) - 1])
-        stem = model.base_model(torch.tensor([sequences[0][:shared]], device=model.device), use_cache=True)
-        for ids in sequences:
-            rest = torch.tensor([ids[shared:]], device=model.device)
-            scores.append(model(rest, cache=copy.deepcopy(stem.cache)).logits[0, 0].item())
-    return scores
+    return [model.score(z[-1]).item() for z in continued(model, items, token_lists(tokenizer, items))]
 
 
 def distinct_tokens(sequences):

@@ -1,82 +1,117 @@
-"""What the ways in add to a plain `score`: SignalReward, the command line, the gate, and starting up."""
+"""What each way in adds to a plain `score`, for each kind of grader."""
 
 import json
-import subprocess
-import sys
-from functools import partial
+import socket
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Thread
 
+import datasets
+import trl
+import uvicorn
 from typer.testing import CliRunner
 
-from benchmarks import workloads
-from benchmarks.harness import OURS, cost, heading, ours, peak_megabytes, race, row, seconds
+from benchmarks.graders import GRADERS
+from benchmarks.harness import OURS, heading, ours, race, row, spread
+from benchmarks.training import SETTINGS
 from benchmarks.workloads import Shape, tokenizer
+from reward_lens.callbacks.trl import attach
+from reward_lens.callbacks.trl.seam import CALCULATE_REWARDS
 from reward_lens.cli import app
-from reward_lens.conformance import run_gate
 from reward_lens.integrations import SignalReward
-from reward_lens.signals import from_tiny, load_signal, wrap_hf_model
+from reward_lens.integrations.server import create_app
+from reward_lens.signals import ServedSignal, from_tiny, load_signal
+from reward_lens.signals.tiny import tiny_model
+
+SHAPE = Shape(16, 8, 64, 64)
 
 
-def signal_reward(signal):
-    reward, shape = SignalReward(signal), Shape(16, 8, 128, 128)
-    reward.gate()
-    contenders = {
-        OURS: lambda items: reward(prompts=[p for p, _ in items], completions=[c for _, c in items]),
-        "score": lambda items: signal.score(items).value.values,
-    }
-    times = race(contenders, shape.fresh, repeats=5)
-    row(f"`SignalReward`: {shape}", ours(times), cost(times, "score"))
+def sides(items):
+    return [prompt for prompt, _ in items], [completion for _, completion in items]
 
 
-def command_line(name, signal, shape, repeats):
+@contextmanager
+def attached(reward):
+    """The step in which a GRPOTrainer with `attach` gets its rewards."""
+    with TemporaryDirectory() as folder:
+        config = trl.GRPOConfig(folder, per_device_train_batch_size=16, num_generations=8, **SETTINGS)
+        data = datasets.Dataset.from_dict({"prompt": sides(SHAPE.fresh())[0]})
+        policy = tiny_model("lm", vocab_size=len(tokenizer()))
+        trainer = trl.GRPOTrainer(policy, reward, config, train_dataset=data, processing_class=tokenizer())
+        callback = attach(trainer)
+
+        def rewards(items):
+            prompts, completions = sides(items)
+            ids = tokenizer()([completion[0]["content"] for completion in completions]).input_ids
+            rows = [{"prompt": prompt} for prompt in prompts]
+            return getattr(trainer, CALCULATE_REWARDS)(rows, prompts, completions, ids)[:, 0]
+
+        yield rewards
+        callback.watcher.close()
+
+
+@contextmanager
+def served(signal):
+    """One client of a server, over loopback."""
+    server = uvicorn.Server(uvicorn.Config(create_app(signal), log_level="warning", timeout_keep_alive=600))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        thread = Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        client = ServedSignal(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        yield lambda items: client.score(items).value.values
+        server.should_exit = True
+        thread.join()
+
+
+def command_line(signal, options, shape, repeats):
     """Both sides load the checkpoint, and the command also reads and writes its files."""
     with TemporaryDirectory() as folder:
         signal.model.save_pretrained(folder)
         signal.tokenizer.save_pretrained(folder)
         given, written = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        flags = [f"--{name}" if value is True else f"--{name}={value}" for name, value in options.items()]
 
         def fresh():
-            items = shape.fresh(signal.tokenizer)
+            items = shape.fresh()
             given.write_text("".join(json.dumps({"prompt": p, "completion": c}) + "\n" for p, c in items))
             return items
 
         def command(_):
-            CliRunner().invoke(app, ["score", folder, str(given), "-o", str(written)], catch_exceptions=False)
+            arguments = ["score", folder, str(given), "-o", str(written), *flags]
+            CliRunner().invoke(app, arguments, catch_exceptions=False)
             return [json.loads(line)["reward"] for line in written.read_text().splitlines()]
 
-        contenders = {OURS: command, "score": lambda items: load_signal(folder).score(items).value.values}
-        times = race(contenders, fresh, repeats)
-    row(f"`reward-lens score`, {name}: {shape}", ours(times), cost(times, "score"))
+        def library(items):
+            return load_signal(folder, **options).score(items).value.values
+
+        return race({OURS: library, "command": command}, fresh, repeats)
 
 
-def gate():
-    signal = wrap_hf_model(workloads.classifier(), tokenizer())
-    weights = signal.model.get_memory_footprint() / 2**20
-    spent, extra = seconds(peak_megabytes, lambda: run_gate(signal).raise_if_failed())
-    row("The gate", f"{spent:.1f} s", f"{extra:.0f} MB, {extra / weights:.0%} of the weights")
-    for items in (64, 640):
-        spent, extra = seconds(peak_megabytes, signal.score, Shape(items, 8, 64, 64).fresh())
-        row(f"Scoring {items} items, 64/64", f"{spent:.1f} s", f"{extra:.0f} MB")
+def each_way_in(name, grader, repeats=5):
+    signal, reward = grader.signal, SignalReward(grader.signal, waive=grader.waive)
+    with ExitStack() as stack:
+        ways = {
+            "SignalReward": lambda items: reward(*sides(items)),
+            "attach": stack.enter_context(attached(SignalReward(signal, waive=grader.waive))),
+            "server": stack.enter_context(served(signal)),
+        }
+        contenders = {OURS: lambda items: signal.score(items).value.values, **ways}
+        race(contenders, SHAPE.fresh, repeats=1)  # the first call of each is gated
+        times = race(contenders, SHAPE.fresh, repeats)
+    ratios = [spread(times[way] / times[OURS]) for way in ways]
+    if grader.options is None:
+        return row(name, ours(times), *ratios, "–")
+    loaded = command_line(signal, grader.options, SHAPE, repeats)
+    return row(name, ours(times), *ratios, spread(loaded["command"] / loaded[OURS]))
 
 
-def start_up():
-    commands = {
-        "`reward-lens --help`": ["-m", "reward_lens.cli", "--help"],
-        "Importing `reward_lens.signals`": ["-c", "import reward_lens.signals"],
-        "Importing a transformers model": ["-c", "from transformers import LlamaModel"],
-    }
-    for name, arguments in commands.items():
-        run = partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)
-        row(name, f"{min(seconds(run)[0] for _ in range(3)):.2f} s", "")
-
-
-def main():
-    signal = wrap_hf_model(workloads.classifier(), tokenizer())
-    heading("Interfaces", "Interface", "Time", "As a multiple of `score`")
-    signal_reward(signal)
-    command_line("135M", signal, Shape(256, 8, 16, 16), repeats=3)
-    command_line("a tiny model", from_tiny(), Shape(100_000, 8, 16, 16), repeats=1)
-    heading("The gate, memory and start-up", "Job", "Time", "Extra peak memory")
-    gate()
-    start_up()
+def main(kinds=GRADERS):
+    datasets.disable_progress_bars()
+    columns = ("`score`", "`SignalReward`", "`attach`", "The server", "`reward-lens score`")
+    heading(f"Each way in, as a multiple of `score`: {SHAPE}", "Grader", *columns)
+    for name, build in kinds.items():
+        each_way_in(name, build())
+    many = command_line(from_tiny(), {}, Shape(50_000, 8, 4, 4), repeats=3)
+    row("A toy model, 50,000 items, 4/4", ours(many), "–", "–", "–", spread(many["command"] / many[OURS]))

@@ -43,18 +43,16 @@ def table(title, signal, shapes, repeats=3):
                 continue
             # On a CPU they are timed on one period of the items, which also spares them cache misses.
             count = shape.period if model.device.type == "cpu" else shape.items
-            run = partial(_on_first, count, partial(function, model, tokenizer))
-            contenders[rival] = Contender(run, lambda items, count=count: len(items) / count)
-        contenders["limit"] = limit(signal, shape)
+            contenders[rival] = on_first(count, partial(function, model, tokenizer))
+        contenders["limit"] = limit(signal, shape, partial(alternatives.token_lists, tokenizer))
         tolerance = 2e-3 if model.dtype == torch.float32 else 0.3
         times = race(contenders, partial(shape.fresh, tokenizer), repeats, tolerance)
         row(f"{name}: {shape}", ours(times), *(speedup(times, r) for r in ALTERNATIVES), cost(times, "limit"))
 
 
-def limit(signal, shape):
+def limit(signal, shape, tokenize):
     """Distinct tokens, times the cost of one in a dense forward over sequences of the items' mean length."""
-    tokenizer = signal.tokenizer
-    sequences = alternatives.token_lists(tokenizer, shape.fresh(tokenizer))
+    sequences = tokenize(shape.fresh(signal.tokenizer if signal.engine.findings.causal else None))
     length = round(np.mean([len(ids) for ids in sequences]))
     rows = min(max(signal.engine.token_budget // length, 1), len(sequences))
     forwards = max(min(2048, sum(map(len, sequences))) // (rows * length), 1)
@@ -64,14 +62,16 @@ def limit(signal, shape):
             alternatives.dense_forward(signal.model, rows, length)
 
     def scale(items):
-        distinct = alternatives.distinct_tokens(alternatives.token_lists(tokenizer, items))
-        return distinct / (forwards * rows * length)
+        # An encoder's tokens all see each other, so no two items have one in common.
+        count = alternatives.distinct_tokens if signal.engine.findings.causal else lambda s: sum(map(len, s))
+        return count(tokenize(items)) / (forwards * rows * length)
 
     return Contender(run, scale)
 
 
-def _on_first(count, function, items):
-    return function(items[:count])
+def on_first(count, function):
+    """A contender that is timed on the first items, and scaled to all of them."""
+    return Contender(lambda items: function(items[:count]), lambda items: len(items) / count)
 
 
 def main():

@@ -15,12 +15,10 @@ import trl
 from transformers import PrinterCallback, TrainerCallback
 
 from benchmarks import workloads
-from benchmarks.harness import heading, row, seconds, spread
-from benchmarks.workloads import Shape, text, tokenizer, turn
+from benchmarks.harness import heading, row, spread
+from benchmarks.workloads import text, tokenizer, turn
 from reward_lens.callbacks.trl import attach
 from reward_lens.integrations import SignalReward
-from reward_lens.integrations.dashboard import Dashboard
-from reward_lens.report import write_report
 
 SETTINGS = {
     "report_to": "none",
@@ -108,29 +106,8 @@ def dpo():
     row("DPO, 4 pairs of 64/64 tokens", f"{np.median(watched):.1f} s", f"{share:.1%}", "–")
 
 
-def monitor_and_report(steps=100):
-    shape, spent = Shape(512, 8, 32, 128), 0.0
-    with TemporaryDirectory() as folder:
-        board = Dashboard(folder)
-        board.watch("reward")
-        board.start()
-        for step in range(1, steps + 1):
-            prompts, completions = zip(*shape.fresh(), strict=True)
-            rewards = {"reward": workloads.rng.normal(size=shape.items)}
-            began = time.perf_counter()
-            board.rollouts(step, prompts=prompts, completions=completions, rewards=rewards)
-            board.log(step)
-            spent += time.perf_counter() - began
-        board.close()
-        rebuilt, _ = seconds(write_report, folder)
-    heading("The monitor and the report", "Job", "Time")
-    row(f"Monitoring and recording a step of {shape}", f"{1000 * spent / steps:.0f} ms")
-    row(f"Rebuilding the page of {steps} such steps", f"{rebuilt:.2f} s")
-
-
 def main():
     datasets.disable_progress_bars()
     heading("Training", "Run", "Step", "Share of it spent watching", "Step speed against no `attach`")
     grpo()
     dpo()
-    monitor_and_report()

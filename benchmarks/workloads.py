@@ -20,9 +20,9 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(SMOLLM)
 
 
-def classifier(dtype=torch.float32, **config):
+def classifier(dtype=torch.float32, seed=0, **config):
     """SmolLM2-135M with a new head. No pad id is set that a text could end in."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     settings = {"num_labels": 1, "pad_token_id": 0} | config
     return AutoModelForSequenceClassification.from_pretrained(SMOLLM, dtype=dtype, **settings).eval()
 
