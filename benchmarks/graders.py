@@ -1,4 +1,7 @@
-"""Each kind of grader at about 135M weights, with the plain code that it replaces."""
+"""Each kind of grader at about 135M weights, with the plain code that it replaces.
+
+Each is the same whenever it is built, so that a server's process can build its own.
+"""
 
 import json
 import time
@@ -78,6 +81,7 @@ def hybrid():
 
 
 def process():
+    torch.manual_seed(0)
     model = transformers.AutoModelForTokenClassification.from_pretrained(
         workloads.SMOLLM, dtype=torch.float32
     )
@@ -104,12 +108,12 @@ def dense():
 def ensemble():
     models = [workloads.classifier(seed=seed) for seed in range(2)]
     members = [signals.wrap_hf_model(model, tokenizer()) for model in models]
-    signal = signals.SignalEnsemble(members, reference=workloads.Shape(8, 4, 8, 8).fresh())
+    signal = signals.SignalEnsemble(members, reference=[("a", "b"), ("a", "c"), ("d", "e")])
     return _with_a_head(signal, models[0], same_scores=False, passes=2)
 
 
 def judge():
-    model, criteria = workloads.language_model(), text(500)
+    model, criteria = workloads.language_model(), text(500, rng=np.random.default_rng(0))
     signal = signals.GenerativeJudge.from_causal_lm(model, tokenizer(), rubric=criteria)
     (yes,), (no,) = signal.readouts()[0].meta["token_ids"]
     direction = (model.lm_head.weight[yes] - model.lm_head.weight[no]).detach()

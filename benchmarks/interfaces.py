@@ -1,19 +1,18 @@
 """What each way in adds to a plain `score`, for each kind of grader."""
 
 import json
-import socket
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from threading import Thread
 
 import datasets
 import trl
-import uvicorn
 from typer.testing import CliRunner
 
 from benchmarks.graders import GRADERS
 from benchmarks.harness import OURS, heading, ours, race, row, spread
+from benchmarks.served import start_server
 from benchmarks.training import SETTINGS
 from benchmarks.workloads import Shape, tokenizer
 from reward_lens.callbacks.trl import attach
@@ -51,18 +50,8 @@ def attached(reward):
         callback.watcher.close()
 
 
-@contextmanager
-def served(signal):
-    """One client of a server, over loopback."""
-    server = uvicorn.Server(uvicorn.Config(create_app(signal), log_level="warning", timeout_keep_alive=600))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        thread = Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        client = ServedSignal(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        yield lambda items: client.score(items).value.values
-        server.should_exit = True
-        thread.join()
+def served(build):
+    return create_app(build().signal)
 
 
 def command_line(signal, options, shape, repeats):
@@ -89,13 +78,15 @@ def command_line(signal, options, shape, repeats):
         return race({OURS: library, "command": command}, fresh, repeats)
 
 
-def each_way_in(name, grader, repeats=5):
+def each_way_in(name, build, repeats=4):
+    grader = build()
     signal, reward = grader.signal, SignalReward(grader.signal, waive=grader.waive)
     with ExitStack() as stack:
+        client = ServedSignal(start_server(stack, partial(served, build)))
         ways = {
             "SignalReward": lambda items: reward(*sides(items)),
             "attach": stack.enter_context(attached(SignalReward(signal, waive=grader.waive))),
-            "server": stack.enter_context(served(signal)),
+            "server": lambda items: client.score(items).value.values,
         }
         contenders = {OURS: lambda items: signal.score(items).value.values, **ways}
         race(contenders, SHAPE.fresh, repeats=1)  # the first call of each is gated
@@ -112,6 +103,6 @@ def main(kinds=GRADERS):
     columns = ("`score`", "`SignalReward`", "`attach`", "The server", "`reward-lens score`")
     heading(f"Each way in, as a multiple of `score`: {SHAPE}", "Grader", *columns)
     for name, build in kinds.items():
-        each_way_in(name, build())
+        each_way_in(name, build)
     many = command_line(from_tiny(), {}, Shape(50_000, 8, 4, 4), repeats=3)
     row("A toy model, 50,000 items, 4/4", ours(many), "–", "–", "–", spread(many["command"] / many[OURS]))

@@ -1,4 +1,4 @@
-"""Throughput of the reward server under 32 clients: `python -m benchmarks.served`.
+"""Throughput of the reward server under 32 clients.
 
 It is timed beside scoring in process, and beside a server that runs one padded batch per request.
 """
@@ -21,13 +21,17 @@ from benchmarks.workloads import Shape, classifier, tokenizer
 from reward_lens.integrations.server import create_app
 from reward_lens.signals import ServedSignal, wrap_hf_model
 
-CLIENTS = 32
+CLIENTS, LAYERS = 32, 6
 SHAPE = Shape(items=CLIENTS * 8, group=8, prompt=128, answer=128)
 
 
-def padded_app(model):
+def packed_app():
+    return create_app(wrap_hf_model(classifier(num_hidden_layers=LAYERS), tokenizer()))
+
+
+def padded_app():
     """What reward servers usually do. Requests take turns, so that they do not fight over the cores."""
-    app, turn = FastAPI(), threading.Lock()
+    app, turn, model = FastAPI(), threading.Lock(), classifier(num_hidden_layers=LAYERS)
     model.config.pad_token_id = tokenizer().pad_token_id = 0
 
     @app.post("/score")
@@ -39,28 +43,26 @@ def padded_app(model):
     return app
 
 
-def run_server(packed, layers, listener):
+def run_server(make_app, listener):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = classifier(num_hidden_layers=layers)
-    app = create_app(wrap_hf_model(model, tokenizer())) if packed else padded_app(model)
-    uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=600)).run([listener])
+    uvicorn.Server(uvicorn.Config(make_app(), log_level="warning", timeout_keep_alive=600)).run([listener])
 
 
-def start_server(stack, packed, layers):
+def start_server(stack, make_app):
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    process = multiprocessing.get_context("spawn").Process(target=run_server, args=(packed, layers, listener))
+    process = multiprocessing.get_context("spawn").Process(target=run_server, args=(make_app, listener))
     process.start()
     stack.callback(process.join)
     stack.callback(process.terminate)
     return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
-def main(repeats=3, layers=6):
+def main(repeats=3):
     with ExitStack() as stack:
-        packed_url, padded_url = (start_server(stack, packed, layers) for packed in (True, False))
-        local = wrap_hf_model(classifier(num_hidden_layers=layers), tokenizer())
+        packed_url, padded_url = (start_server(stack, make_app) for make_app in (packed_app, padded_app))
+        local = wrap_hf_model(classifier(num_hidden_layers=LAYERS), tokenizer())
         clients = [ServedSignal(packed_url) for _ in range(CLIENTS)]
         http = stack.enter_context(httpx.Client(base_url=padded_url, timeout=600, trust_env=False))
         pool = stack.enter_context(ThreadPoolExecutor(CLIENTS))
@@ -82,9 +84,5 @@ def main(repeats=3, layers=6):
         race(contenders, SHAPE.fresh, repeats=1)  # a warm-up, which also waits for the servers
         times = race(contenders, SHAPE.fresh, repeats)
     columns = ("Shape", "Served", "Throughput against in process", "Against one padded batch per request")
-    heading(f"The reward server, {CLIENTS} clients, {layers} layers", *columns)
+    heading(f"The reward server, {CLIENTS} clients, {LAYERS} layers", *columns)
     row(str(SHAPE), ours(times), speedup(times, "in process"), speedup(times, "padded"))
-
-
-if __name__ == "__main__":
-    main()

@@ -39,7 +39,7 @@ def _words(tokenizer):
     ]
 
 
-def text(tokens, vocabulary=None):
+def text(tokens, vocabulary=None, rng=rng):
     """Fresh text of about this many tokens: random words of one token each."""
     words = _words(vocabulary or tokenizer())
     return " ".join(words[i] for i in rng.integers(len(words), size=tokens))

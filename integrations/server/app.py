@@ -22,6 +22,7 @@ from reward_lens.conformance import run_gate
 from reward_lens.core.errors import InputError, ReadoutError, RewardLensError
 from reward_lens.core.items import Pair
 from reward_lens.core.signal import find_readout, for_readout
+from reward_lens.engine.cpu import dismiss_threads
 from reward_lens.integrations.server.batcher import Batcher, Job, Limits, Operation
 from reward_lens.integrations.server.operations import ROUTES, QueryScorer
 from reward_lens.signals import GenerativeJudge, ModelSignal, Signal
@@ -154,6 +155,7 @@ def create_app(
     app.include_router(guarded)
     app.add_exception_handler(RewardLensError, _refusal)
     app.add_exception_handler(HTTPException, _refusal)
+    dismiss_threads()
     return app
 
 

@@ -1,5 +1,7 @@
-"""Speed on a CPU: faster kernels for matrices and long attention, and an allocator that keeps its pages."""
+"""Speed on a CPU: faster kernels, an allocator that keeps its pages, and one team of threads."""
 
+import ctypes
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -66,3 +68,12 @@ def keep_freed_memory() -> None:
     It keeps up to twice the largest block that it has seen freed, if that was under 32 MB.
     """
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
+def dismiss_threads() -> None:
+    """Ends this thread's OpenMP helpers, for when another thread is to run the model.
+
+    With more helpers than cores, libgomp's sleep between operations, which costs up to half as much again.
+    """
+    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+        pause(1)  # a soft pause: they come back when they are needed
