@@ -53,7 +53,7 @@ def table(title, signal, shapes, repeats=3):
 def limit(signal, shape, tokenize):
     """Distinct tokens, times the cost of one in a dense forward over sequences of the items' mean length."""
     sequences = tokenize(shape.fresh(signal.tokenizer if signal.engine.findings.causal else None))
-    length = round(np.mean([len(ids) for ids in sequences]))
+    length = 2 * round(np.mean([len(ids) for ids in sequences]) / 2)  # an odd size would slow the limit
     rows = min(max(signal.engine.token_budget // length, 1), len(sequences))
     forwards = max(min(2048, sum(map(len, sequences))) // (rows * length), 1)
 

@@ -22,8 +22,8 @@ from reward_lens.engine.tree import PrefixTree
 
 IMPLEMENTATION = "reward_lens_tree"
 
-Path = list[tuple[Tensor, Tensor]]
-"""Each layer's keys and values along one path from the root."""
+Path = list[tuple[list[Tensor], list[Tensor]]]
+"""Each layer's keys and values along one path from the root, in pieces that later paths share."""
 
 _running: ContextVar["_Forward"] = ContextVar("tree_forward")
 
@@ -49,7 +49,9 @@ class PackedPlan:
 
     def batch(self, start: int, budget: int) -> Batch:
         remaining = self.size - start
-        stop = start + math.ceil(remaining / math.ceil(remaining / budget))  # no small last forward
+        count = math.ceil(remaining / math.ceil(remaining / budget))  # no small last forward
+        # In whole blocks, since a matrix of an odd number of rows can take a quarter longer.
+        stop = start + min(count + -count % self.block, budget, remaining)
         inputs = {
             "input_ids": self.tree.tokens[None, start:stop],
             "position_ids": self.tree.positions[None, start:stop],
@@ -82,16 +84,17 @@ class _Forward:
         self.plan, self.frame, self.path = plan, frame, path
         self.next_path: Path = []
         self.layer = 0
-        self._open = torch.as_tensor(np.flatnonzero(frame.ends > frame.nodes[-1] + 1))
+        still_open = frame.ends > frame.nodes[-1] + 1
+        self._kept = int(still_open[: frame.inherited].sum())
+        self._added = torch.as_tensor(np.flatnonzero(still_open[frame.inherited :]))
         self._kernels: dict[Any, Blocks | Chains] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule, scoring: Scoring) -> Tensor:
-        if self.frame.inherited:
-            key, value = (torch.cat(p) for p in zip(self.path[self.layer], (key, value), strict=True))
-        if len(self._open):
-            self._open = self._open.to(key.device)
-            self.next_path.append((key.index_select(0, self._open), value.index_select(0, self._open)))
+        keys, values = self.path[self.layer] if self.frame.inherited else ([], [])
+        self.next_path.append((self._handed_on(keys, key), self._handed_on(values, value)))
         self.layer += 1
+        if self.frame.inherited:
+            key, value = torch.cat([*keys, key]), torch.cat([*values, value])
         kind = (rule, scoring.plain, query.device, query.dtype)
         if kind not in self._kernels:
             chains = Chains(self.frame, query.device) if self.plan.flash and scoring.plain else None
@@ -100,6 +103,16 @@ class _Forward:
                 chains if chains and suited else Blocks(self.frame, rule, query, self.plan.block)
             )
         return self._kernels[kind](query, key, value, scoring)
+
+    def _handed_on(self, pieces: list[Tensor], own: Tensor) -> list[Tensor]:
+        """The start of the inherited path that is still open, and then this forward's open nodes."""
+        path, wanted = [], self._kept
+        for piece in pieces:
+            if wanted > 0:
+                path.append(piece if len(piece) <= wanted else piece[:wanted].clone())
+            wanted -= len(piece)
+        self._added = self._added.to(own.device)
+        return [*path, own.index_select(0, self._added)] if len(self._added) else path
 
 
 def _attend(
