@@ -89,6 +89,22 @@ def test_safe_rlhf_is_normalised_and_a_cost_is_negated(tmp_path, kind, expected)
     assert_scores(signal, expected(dense(head, "score_head", last_states())))
 
 
+@pytest.mark.parametrize(
+    ("name", "architecture", "wording"),
+    [
+        ("score_head", "LlamaForScore", "<|bos|>BEGINNING OF CONVERSATION: USER: {} ASSISTANT:{}<|end|>"),
+        ("regression_head", "LlamaRewardModel", "<|bos|>Human: {}\n\nAssistant: {}"),
+    ],
+)
+def test_a_trainer_that_saves_no_template_gets_its_own_wording(tmp_path, name, architecture, wording):
+    tokenizer, head = copy.deepcopy(TOKENIZER), random_tensors(**{f"{name}.weight": ROW})
+    tokenizer.chat_template = None
+    write(tmp_path, head, tokenizer=tokenizer, architecture=architecture)
+    read = torch.stack([states(encode(wording.format(*item)))[-1] for item in ITEMS])
+    assert_scores(load_signal(tmp_path), dense(head, name, read))
+    assert load_signal(tmp_path, format="plain").tokenize(ITEMS[0]).text == "".join(ITEMS[0])
+
+
 @pytest.mark.parametrize("ending", ["", "{{ '\\n' }}", "done{{ '\\n' }}", None])
 def test_openrlhf_is_normalised_and_read_at_eos(tmp_path, ending):
     tokenizer, head = copy.deepcopy(TOKENIZER), random_tensors(score__weight=ROW)

@@ -63,6 +63,8 @@ class Convention:
         return bool(offered) and (not stock or (self is CLASSIFIER and self.auto in offered))
 
 
+_SAFE_RLHF = Convention("Safe-RLHF", "score_head.weight", head="score_head", build_head=heads.safe_rlhf)
+_ULTRA_RM = Convention("UltraRM", "regression_head.weight", head="regression_head")
 _VALUE_HEAD = Convention(
     "TRL value head",
     "v_head.summary.weight",
@@ -93,8 +95,9 @@ CLASSIFIER = Convention(
 JUDGE = Convention("judge", auto="AutoModelForCausalLM", adapter=GenerativeJudge)
 CONVENTIONS = (
     Convention("ArmoRM", "gating.logit_scale", build_head=heads.gated, adapter=GatedRM),
-    Convention("Safe-RLHF", "score_head.weight", head="score_head", build_head=heads.safe_rlhf),
-    Convention("UltraRM", "regression_head.weight", head="regression_head"),
+    replace(_SAFE_RLHF, frame=partial(framing.worded, framing.SAFE_RLHF)),
+    replace(_ULTRA_RM, architecture="^LlamaRewardModel$", frame=partial(framing.worded, framing.ULTRA_RM)),
+    _ULTRA_RM,
     replace(_VALUE_HEAD, name="GRM", tensor="v_head.summary.0.weight", build_head=heads.layers),
     replace(_SKYWORK, architecture="ForPrmModel"),
     replace(_SKYWORK, named="Skywork-o1-Open-PRM"),

@@ -18,6 +18,22 @@ _AFTER_BOS = (
     "{{ bos_token or '' }}{{ messages[:-1] | map(attribute='content') | join('\\n') }}"
     "{{ messages[-1].content }}"
 )
+SAFE_RLHF = (
+    "{{ bos_token or '' }}BEGINNING OF CONVERSATION: {% for turn in messages %}"
+    "{{ turn.content ~ eos_token if turn.role == 'assistant' else 'USER: ' ~ turn.content ~ ' ASSISTANT:' }}"
+    "{% endfor %}"
+)
+ULTRA_RM = (
+    "{{ bos_token or '' }}{% for turn in messages %}{{ '' if loop.first else '\\n\\n' }}"
+    "{{ 'Assistant' if turn.role == 'assistant' else 'Human' }}: {{ turn.content }}{% endfor %}"
+)
+
+
+def worded(template: str, checkpoint: Checkpoint, tokenizer: Any, format: str | None) -> str:
+    """For trainers that keep their wording in code, and so save no chat template."""
+    if format is None and not tokenizer.chat_template:
+        tokenizer.chat_template = template
+    return ""
 
 
 def close_with_eos(checkpoint: Checkpoint, tokenizer: Any, format: str | None) -> str:
