@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import graders, interfaces
 from benchmarks.harness import OURS, race
 
 SMALL_GPU_RUN = """
@@ -21,6 +22,11 @@ gpu.main({"small": size}, {"chat": workloads.Shape(8, 4, 16, 16)}, device="cpu")
 def test_a_contender_with_other_results_fails_the_race():
     with pytest.raises(AssertionError, match="rival"):
         race({OURS: lambda _: [1.0, 2.0], "rival": lambda _: [1.0, 2.5]}, list)
+
+
+def test_a_grader_is_timed_through_each_way_in(capsys):
+    interfaces.each_way_in("Function", graders.function, repeats=1)
+    assert capsys.readouterr().out.splitlines()[-1].count("x (") == 3
 
 
 def test_the_gpu_benchmark_runs_offline_on_torch_and_transformers_alone():

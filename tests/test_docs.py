@@ -1,18 +1,35 @@
 """Runs the code blocks of each page, in order, in an empty folder."""
 
+import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks.__main__ import SUITES
 from reward_lens.cli import app
+from reward_lens.signals import from_tiny
+from tests.pages import BLOCK, PAGES, ROOT, block
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.M | re.S)
+# Blocks that another test takes from the page with `block`.
+STAGED = {("scaling.md", "console"), ("scaling.md", "text"), ("evidence.md", "json")}
+
+
+def run_command(line):
+    program, *arguments = shlex.split(line, comments=True)
+    if program == "reward-lens":
+        result = CliRunner().invoke(app, arguments)
+        assert result.exit_code == 0, f"{line}\n{result.output}\n{result.exception!r}"
+    elif program == "make":  # these take many minutes; the demo and the benchmarks have shorter tests
+        subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True)
+        assert {a.removeprefix("SUITES=") for a in arguments[1:]} <= SUITES.keys()
+    else:
+        assert [program, *arguments] == ["python", "-m", "benchmarks.gpu"], f"No test runs {line}"
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
@@ -22,11 +39,26 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(compile(code, str(page), "exec"), namespace)
-            continue
-        for line in code.replace("\\\n", " ").splitlines():
-            if line.startswith("reward-lens "):
-                result = CliRunner().invoke(app, shlex.split(line, comments=True)[1:])
-                assert result.exit_code == 0, f"{line}\n{result.output}\n{result.exception!r}"
+        elif language == "sh":
+            for line in code.replace("\\\n", " ").splitlines():
+                run_command(line)
+        else:
+            assert (page.name, language) in STAGED, f"No test runs {code}"
+
+
+def test_a_stored_record_has_the_documented_fields():
+    shown = json.loads(block("evidence.md", "json"))
+    written = json.loads(from_tiny().score([("Hi", "Hello")]).to_json())
+    assert list(written) == list(shown)
+    assert all(written[key] == shown[key] for key in ("format", "trust", "calibration"))
+
+
+def test_the_demo_runs(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "demo.py", "--steps", "2", "--output", tmp_path]
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"WANDB_MODE": "offline"})
+    assert run.returncode == 0, run.stderr
+    page = tmp_path / "reward_lens" / "report.html"
+    assert run.stdout.rstrip().endswith(f"Report: {page}") and "Did the gate pass" in page.read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

@@ -20,6 +20,7 @@ from reward_lens.integrations import SignalReward
 from reward_lens.integrations.server import serve
 from reward_lens.signals import ServedSignal
 from reward_lens.signals.tiny import tiny_model, tiny_tokenizer
+from tests.pages import block
 from tests.remote.conftest import free_port, wait_until
 
 
@@ -36,8 +37,9 @@ def refuses_connections(port):
 
 def test_the_command_gates_serves_and_finishes_its_requests_on_sigterm(local, tmp_path):
     command = [sys.executable, "-c", "from reward_lens.cli import main; main()"]
-    arguments = ["serve", save(local.model, tmp_path), "--port", "0"]
-    server = subprocess.Popen(command + arguments, stdout=subprocess.PIPE, text=True)
+    save(local.model, tmp_path / "reward-model")
+    arguments = block("scaling.md", "console").removeprefix("$ reward-lens").replace("8000", "0").split()
+    server = subprocess.Popen(command + arguments, stdout=subprocess.PIPE, text=True, cwd=tmp_path)
     try:
         assert next(server.stdout).strip().endswith("PASS")
         url = httpx.URL(next(line for line in server.stdout if line.startswith("Serving")).split()[-1])

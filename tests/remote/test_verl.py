@@ -1,6 +1,7 @@
 """compute_score, called as verl's reward managers call it: by keyword, from a pool of threads."""
 
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from reward_lens.core import ConformanceError, GraderError, InputError
 from reward_lens.integrations.verl import compute_score
 from reward_lens.signals import FunctionSignal, from_tiny
+from tests.pages import block
 
 QUESTION = "What is 2+2?"
 
@@ -34,6 +36,15 @@ def test_every_way_to_name_a_grader_gives_its_scores(local, serving, tmp_path):
             scores = list(pool.map(lambda answer: call(answer, grader=grader), answers))  # noqa: B023
         np.testing.assert_allclose(scores, right, atol=1e-5)
         assert call(answers[1], messages, grader=grader) == pytest.approx(right[1], abs=1e-5)
+
+
+def test_the_documented_settings_name_a_function_that_scores(local, serving):
+    lines = block("scaling.md", "text").replace("http://HOST:8000", serving(local)).splitlines()
+    settings = dict(line.partition("custom_reward_function.")[2].split("=") for line in lines)
+    function = getattr(import_module(settings.pop("path").removeprefix("pkg://")), settings.pop("name"))
+    options = {key.removeprefix("reward_kwargs."): value for key, value in settings.items()}
+    score = function("sums", "4", "4", {"question": QUESTION}, **options)
+    assert score == pytest.approx(local.score([(QUESTION, "4")]).value.values[0], abs=1e-5)
 
 
 def test_a_verifier_gets_the_ground_truth():
