@@ -49,11 +49,16 @@ def fast_matmul(weight: Tensor, tokens: int) -> AbstractContextManager[Any]:
 def suits_onednn_attention(query: Tensor, key: Tensor) -> bool:
     """The fused kernel runs on MKL, so on AMD two plain products beat it once they are large."""
     each_product = query.numel() // key.shape[1] * len(key)
-    return ON_AMD and query.is_cpu and query.itemsize <= 4 and each_product > WORTH_IT
+    usual_shape = len(query) % 32 == 0 and query.itemsize <= 4
+    return ON_AMD and query.is_cpu and usual_shape and each_product > WORTH_IT
 
 
 def onednn_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """Attention in fp32 on [tokens, heads, d], with the heads that share their keys as one matrix."""
+    # oneDNN compiles and keeps half a megabyte for each shape, so the keys come in 16 sizes per doubling.
+    spare = -len(key) % (1 << max(len(key).bit_length() - 5, 0))
+    key, value = (nn.functional.pad(states, (0, 0, 0, 0, 0, spare)) for states in (key, value))
+    mask = nn.functional.pad(mask, (0, spare), value=-torch.inf)
     grouped = (query.float() * scale).unflatten(1, (key.shape[1], -1))
     outputs = []
     for queries, keys, values in zip(grouped.unbind(1), key.unbind(1), value.unbind(1), strict=True):
