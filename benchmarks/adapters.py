@@ -10,7 +10,11 @@ from reward_lens.core import Item
 from reward_lens.engine.cpu import fast_matmul
 
 GROUPS = Shape(16, 8, 128, 128)
-SHAPES = {"Judge, 500-token rubric": [Shape(64, 1, 24, 104), Shape(1, 1, 24, 104)]}
+SHAPES = {
+    "Hybrid reward model": [GROUPS, scoring.CHAT],
+    "MiniLM encoder": [GROUPS, scoring.CHAT],
+    "Judge, 500-token rubric": [Shape(64, 1, 24, 104), Shape(1, 1, 24, 104)],
+}
 
 
 def against_plain_code(name, grader, shape):

@@ -24,7 +24,7 @@ CACHED_PER_COMPUTED = 4  # how many cached tokens count as one against the token
 
 
 class CachedPlan:
-    """A stem is shared only if that saves more than `worth` tokens, the cost of a further forward."""
+    """A stem is shared only if it saves more than `worth` tokens, the cost of the forwards that it adds."""
 
     def __init__(self, rows: Sequence[Row], padded: Callable[..., PaddedPlan], worth: int) -> None:
         self._groups: list[tuple[int, Ints, PaddedPlan]] = []

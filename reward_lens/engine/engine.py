@@ -22,7 +22,7 @@ from reward_lens.engine.padded import PaddedPlan
 from reward_lens.engine.preamble import KeptPreamble, opens_all
 from reward_lens.engine.private import attention_implementation, is_dispatched, uncompiled
 from reward_lens.engine.probe import Batching, Findings, probe, tolerance
-from reward_lens.engine.rows import Edit, Plan, Row
+from reward_lens.engine.rows import NO_TOKENS, Edit, Plan, Row
 from reward_lens.engine.tree import PrefixTree
 
 
@@ -90,11 +90,6 @@ class Engine:
         self._token_budget = tokens
 
     @property
-    def overhead(self) -> int:
-        """About how many tokens take as long as starting a forward."""
-        return 64 if self.on_cpu else 1024
-
-    @property
     def findings(self) -> Findings:
         """What the probe found, for the device and dtype that the model has now."""
         key = (self.device, self.dtype)
@@ -133,7 +128,7 @@ class Engine:
         *,
         edits: Sequence[Edit] = (),
         reduce: Reduce | None = None,
-        preamble: Ints | None = None,
+        preamble: Ints = NO_TOKENS,
     ) -> dict[Site, Tensor]:
         """Each site's fp32 activations at all the rows' reads, end to end: [reads, d].
 
@@ -155,15 +150,17 @@ class Engine:
             return run(self.plan(rows, "single"))
         return found
 
-    def _best_plan(self, rows: Sequence[Row], edits: Sequence[Edit], preamble: Ints | None) -> Plan:
+    def _best_plan(self, rows: Sequence[Row], edits: Sequence[Edit], preamble: Ints) -> Plan:
         findings, lengths = self.findings, [len(row) for row in rows]
         if max(lengths) > length_sensitive_above(self.config):
             return self.plan(rows, "single" if findings.batching == "single" else "sorted")
         if findings.batching != "packed":
-            alike = all(edit.row is None for edit in edits)
-            return self.cached_plan(rows) if findings.cached and alike else self.plan(rows, findings.batching)
+            unedited = all(edit.row is None for edit in edits)
+            if findings.cached and unedited:
+                return self.cached_plan(rows, worth=2 * findings.forward_cost)
+            return self.plan(rows, findings.batching)
         packed = self.packed_plan(rows, edits, flash=findings.flash)
-        if preamble is not None and len(preamble) > self.overhead and not edits and opens_all(preamble, rows):
+        if len(preamble) > findings.forward_cost and not edits and opens_all(preamble, rows):
             packed.resume(len(preamble), self._preamble.path(self, preamble))
         elif len(rows) == 1 and lengths[0] <= self.token_budget:
             return self.plan(rows, "sorted")
@@ -179,7 +176,7 @@ class Engine:
         if not (isinstance(pad_id, int) and 0 <= pad_id < len(self.embeddings.weight)):
             pad_id = 0
         alone_above = 0 if batching == "single" else length_sensitive_above(self.config)
-        return PaddedPlan(rows, pad_id, alone_above, self.overhead, carried)
+        return PaddedPlan(rows, pad_id, alone_above, slack=64 if self.on_cpu else 1024, carried=carried)
 
     def packed_plan(
         self,
@@ -192,7 +189,5 @@ class Engine:
         block = block or (32 if self.on_cpu else 256)
         return PackedPlan(PrefixTree(rows, edits), self.config, block=block, flash=flash)
 
-    def cached_plan(self, rows: Sequence[Row], worth: int | None = None) -> CachedPlan:
-        return CachedPlan(
-            rows, partial(self.plan, batching="sorted"), self.overhead if worth is None else worth
-        )
+    def cached_plan(self, rows: Sequence[Row], worth: int) -> CachedPlan:
+        return CachedPlan(rows, partial(self.plan, batching="sorted"), worth)

@@ -1,9 +1,8 @@
 """Proves on the model in hand which ways of batching reproduce its forward on each row alone."""
 
 import logging
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from reward_lens.core.signal import HEAD_INPUT
 from reward_lens.core.tokens import Ints
+from reward_lens.engine import timing
 from reward_lens.engine.execution import execute
 from reward_lens.engine.hooks import tap_output
 from reward_lens.engine.rows import Plan, Row
@@ -37,6 +37,8 @@ class Findings:
     """The variable-length kernel can do the tree's attention."""
     packing_cost: float = 1.0
     """The time of a packed token, in sorted ones."""
+    forward_cost: int = 64
+    """The time that a forward takes however short it is, in tokens. The default is a CPU's."""
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -83,13 +85,16 @@ def probe(engine: "Engine", ids: Ints) -> Findings:
         return Findings(False, "sorted" if sorts() and _holds(ignores_padding) else "single")
     causal = _is_causal(engine, ids)
     if causal and packs(flash=False) and _holds(lambda: _is_sealed(engine, ids)):
-        flash = not engine.on_cpu and packs(flash=True)
-        cost = _packing_cost(engine, ids, flash) if not engine.on_cpu and sorts() else 1.0
-        return Findings(True, "packed", lean=_holds(is_lean), flash=flash, packing_cost=cost)
-    if not sorts():
+        found = Findings(True, "packed", lean=_holds(is_lean), flash=not engine.on_cpu and packs(flash=True))
+    elif not sorts():
         return Findings(causal, "single")
-    resumes = causal and exact(engine.cached_plan(rows, worth=0))
-    return Findings(causal, "sorted", cached=resumes and _holds(lambda: _reads_its_cache(engine, ids)))
+    else:
+        resumes = causal and exact(engine.cached_plan(rows, worth=0))
+        found = Findings(causal, "sorted", cached=resumes and _holds(lambda: _reads_its_cache(engine, ids)))
+    if engine.on_cpu or not (found.cached or (found.batching == "packed" and sorts())):
+        return found
+    cost = timing.packing_cost(engine, ids, found.flash) if found.batching == "packed" else 1.0
+    return replace(found, packing_cost=cost, forward_cost=timing.forward_cost(engine, ids))
 
 
 def _holds(experiment: Callable[[], bool]) -> bool:
@@ -151,18 +156,3 @@ def _reads_its_cache(engine: "Engine", ids: Ints) -> bool:
 
 def _tensors(held: Tensor | dict[int, Tensor | None] | None) -> list[Tensor]:
     return [state for state in (held.values() if isinstance(held, dict) else [held]) if state is not None]
-
-
-def _packing_cost(engine: "Engine", ids: Ints, flash: bool) -> float:
-    """Times both ways on rows that share nothing and need no padding."""
-    rows = [Row(np.append(first, np.resize(ids, 127)), [127]) for first in range(16)]
-
-    def seconds(packed: bool) -> float:
-        began = time.perf_counter()
-        plan = engine.packed_plan(rows, flash=flash) if packed else engine.plan(rows, "sorted")
-        execute(engine, plan, rows, [HEAD_INPUT])[HEAD_INPUT].cpu()
-        return time.perf_counter() - began
-
-    packed, padded = np.min([[seconds(packed=True), seconds(packed=False)] for _ in range(3)], axis=0)
-    # In coarse steps, so that noise in the timing does not change the path from one run to the next.
-    return max(1.0, float(np.floor(4 * packed / padded) / 4))

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from reward_lens.core.signal import Site
 from reward_lens.core.tokens import Ints
 
+NO_TOKENS = np.empty(0, np.int32)
+
 
 @dataclass(frozen=True, eq=False)
 class Row:
@@ -22,7 +24,7 @@ class Row:
     reads: Sequence[int] | Ints
     type_ids: Ints | None = None
     cut: int | None = None
-    tail: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+    tail: Ints = field(default_factory=lambda: NO_TOKENS)
 
     @property
     def ids(self) -> Ints:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from reward_lens.engine import Engine, attention, probe
+from reward_lens.engine import Engine, attention, timing
 from reward_lens.signals import wrap_hf_model
 from tests.engine.test_budget import forward_sizes
 from tests.engine.test_exactness import GROUPS
@@ -36,7 +36,7 @@ def flash_calls(monkeypatch):
     calls = []
     monkeypatch.setattr(Engine, "on_cpu", False)
     monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: calls.append(1) or plain_varlen(*a, **k))
-    monkeypatch.setattr(probe, "_packing_cost", lambda *_: 1.0)
+    monkeypatch.setattr(timing, "packing_cost", lambda *_: 1.0)
     return calls
 
 
@@ -64,13 +64,23 @@ def test_a_flash_kernel_that_is_wrong_or_missing_is_not_used(kernel, flash_calls
 
 def test_costly_packing_is_used_only_where_sharing_pays_for_it(monkeypatch):
     signal = wrap_hf_model(*build("llama"))
-    assert probe._packing_cost(signal.engine, signal.tokenize(GROUPS[0]).ids, flash=False) >= 1
+    assert timing.packing_cost(signal.engine, signal.tokenize(GROUPS[0]).ids, flash=False) >= 1
     monkeypatch.setattr(Engine, "findings", replace(signal.engine.findings, packing_cost=2.0))
     sizes = forward_sizes(signal)
     for items, packs in [([("p" * 90, a) for a in "abcd"], True), ([(p * 90, "a") for p in "abcd"], False)]:
         sizes.clear()
         signal.score(items)
         assert (sum(sizes) < 4 * len(signal.tokenize(items[0]).ids)) == packs
+
+
+@pytest.mark.parametrize(("empty_forward", "shares"), [(0.001, True), (0.5, False)])
+def test_a_cache_is_used_only_where_it_pays_for_more_forwards(empty_forward, shares, monkeypatch):
+    monkeypatch.setattr(Engine, "on_cpu", False)
+    monkeypatch.setattr(timing, "_seconds", lambda _, rows, __: empty_forward if len(rows) == 1 else 1.0)
+    signal = wrap_hf_model(*build("bloom"))
+    sizes = forward_sizes(signal)
+    signal.score([("p" * 90, answer) for answer in "abcd"])
+    assert len(sizes) == (2 if shares else 1)
 
 
 @needs_gpu

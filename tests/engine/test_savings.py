@@ -9,7 +9,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from reward_lens.core import Item
-from reward_lens.engine import attention, cpu
+from reward_lens.engine import Row, attention, cpu
+from reward_lens.engine.execution import execute
 from reward_lens.signals import GenerativeJudge, wrap_hf_model
 from tests.engine.test_budget import forward_sizes
 from tests.engine.test_exactness import GROUPS
@@ -32,6 +33,19 @@ def test_a_model_that_cannot_be_packed_computes_each_prompt_once(family, budget)
     sizes = forward_sizes(signal)
     np.testing.assert_allclose(signal.score(items).value.values, expected, atol=1e-5)
     assert sum(sizes) < 0.4 * sum(len(signal.tokenize(item).ids) for item in items)
+
+
+@pytest.mark.parametrize("stem", [1, 2, 5])
+@pytest.mark.parametrize("tail", [1, 6])
+def test_a_recurrent_layer_goes_on_from_the_shortest_stems(stem, tail):
+    model, tokenizer = build("qwen3_5_text")
+    engine = wrap_hf_model(model, tokenizer).engine
+    rows = [Row(np.r_[10 : 10 + stem, first : first + tail], [stem + tail - 1]) for first in (30, 50)]
+    cached, alone = (
+        execute(engine, plan, rows, [engine.output])[engine.output]
+        for plan in (engine.cached_plan(rows, worth=0), engine.plan(rows, "single"))
+    )
+    torch.testing.assert_close(cached, alone, atol=1e-4, rtol=0)
 
 
 @pytest.fixture(scope="module")
