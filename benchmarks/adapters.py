@@ -38,19 +38,18 @@ def limit(grader, shape):
     signal = grader.signal
     local = getattr(signal, "members", [getattr(signal, "signal", signal)])[0]
     trunk = scoring.limit(local, shape, lambda items: [local.tokenize(item).input_ids for item in items])
-    if not isinstance(signal, signals.ImplicitRM):
-        return Contender(trunk.run, lambda items: grader.trunks * trunk.scale(items))
-    head = signal.model.lm_head
 
     @torch.inference_mode()
     def with_logits(items):
         trunk.run(items)
+        head = signal.model.lm_head
         scored = sum(len(t.ids) - t.answer.start for t in map(signal.tokenize, items)) / trunk.scale(items)
         with fast_matmul(head.weight, scored):
             for states in torch.ones(round(scored), head.in_features).split(128):
                 head(states)
 
-    return Contender(with_logits, lambda items: grader.trunks * trunk.scale(items))
+    run = with_logits if isinstance(signal, signals.ImplicitRM) else trunk.run
+    return Contender(run, lambda items: grader.trunks * trunk.scale(items))
 
 
 def implicit_memory():
@@ -73,11 +72,11 @@ def closed_prefixes():
         row(f"{prompt} tokens", ours(times), cost(times, "score"))
 
 
-def main(kinds=graders.GRADERS):
+def main():
     heading(
         "Each kind of grader", "Grader", OURS, "vs the usual code", "vs the best plain code", "of the limit"
     )
-    for name, build in kinds.items():
+    for name, build in graders.GRADERS.items():
         grader = build()
         for shape in SHAPES.get(name, [GROUPS]):
             against_plain_code(name, grader, shape)

@@ -98,11 +98,11 @@ def each_way_in(name, build, repeats=4):
     return row(name, ours(times), *ratios, spread(loaded["command"] / loaded[OURS]))
 
 
-def main(kinds=GRADERS):
+def main():
     datasets.disable_progress_bars()
     columns = ("`score`", "`SignalReward`", "`attach`", "The server", "`reward-lens score`")
     heading(f"Each way in, as a multiple of `score`: {SHAPE}", "Grader", *columns)
-    for name, build in kinds.items():
+    for name, build in GRADERS.items():
         each_way_in(name, build)
     many = command_line(from_tiny(), {}, Shape(50_000, 8, 4, 4), repeats=3)
     row("A toy model, 50,000 items, 4/4", ours(many), "–", "–", "–", spread(many["command"] / many[OURS]))

@@ -31,10 +31,11 @@ class CachedPlan:
         self._stem_length, self._stem_node, self._tail_node = np.zeros((3, len(rows)), np.int64)
         self.cache: Any = None
         self.start = self.size = 0
-        for members, length in _groups(rows, worth):
-            tails = [Row(rows[r].ids[length:], ()) for r in members]
+        ids = [row.ids for row in rows]
+        for members, length in _groups(ids, worth):
+            tails = [Row(ids[r][length:], ()) for r in members]
             plan = padded(tails, carried=length // CACHED_PER_COMPUTED)
-            self._groups.append((self.size, rows[members[0]].ids[:length], plan))
+            self._groups.append((self.size, ids[members[0]][:length], plan))
             self._stem_length[members], self._stem_node[members] = length, self.size
             self._tail_node[members] = self.size + length + plan.first_nodes
             self.size += length + plan.size
@@ -67,11 +68,11 @@ class CachedPlan:
         return trunk(**inputs, cache=cache, use_cache=True)
 
 
-def _groups(rows: Sequence[Row], worth: int) -> list[tuple[list[int], int]]:
+def _groups(rows: Sequence[Ints], worth: int) -> list[tuple[list[int], int]]:
     """The groups that save most, each with its stem's length. Rows that share nothing form one more."""
-    order = sorted(range(len(rows)), key=lambda r: rows[r].ids.astype(np.int32).tobytes())
+    order = sorted(range(len(rows)), key=lambda r: rows[r].astype(np.int32).tobytes())
     # Every row keeps a token of its own.
-    shared = np.array([common_length(rows[a].ids[:-1], rows[b].ids[:-1]) for a, b in pairwise(order)], int)
+    shared = np.array([common_length(rows[a][:-1], rows[b][:-1]) for a, b in pairwise(order)], int)
     saved, last_group = np.zeros(len(rows) + 1), [(0, 0)]
     for end in range(1, len(rows) + 1):
         # A group of the last k + 1 rows has the stem `stems[k]`, and saves k times that.

@@ -159,11 +159,12 @@ class Engine:
             if findings.cached and unedited:
                 return self.cached_plan(rows, worth=2 * findings.forward_cost)
             return self.plan(rows, findings.batching)
-        packed = self.packed_plan(rows, edits, flash=findings.flash)
-        if len(preamble) > findings.forward_cost and not edits and opens_all(preamble, rows):
-            packed.resume(len(preamble), self._preamble.path(self, preamble))
-        elif len(rows) == 1 and lengths[0] <= self.token_budget:
+        resumes = len(preamble) > findings.forward_cost and not edits and opens_all(preamble, rows)
+        if not resumes and len(rows) == 1 and lengths[0] <= self.token_budget:
             return self.plan(rows, "sorted")
+        packed = self.packed_plan(rows, edits, flash=findings.flash)
+        if resumes:
+            packed.resume(len(preamble), self._preamble.path(self, preamble))
         pays = (packed.size - packed.start) * findings.packing_cost <= sum(lengths)
         return packed if pays else self.plan(rows, "sorted")
 
